@@ -1,0 +1,1 @@
+"""The launch contract, its backends, and the compiled host steps that run between launches."""

@@ -1,0 +1,38 @@
+"""Buffers for kernels."""
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_HUGE_PAGE = 2 << 20
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    with contextlib.suppress(OSError):  # only advice, and a kernel may be built without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """A page-aligned array that takes memory only as it is written."""
+    count = shape if isinstance(shape, int) else math.prod(shape)
+    size = max(count * np.dtype(dtype).itemsize, 1)
+    huge = size >= _HUGE_PAGE // 4
+    memory = mmap.mmap(-1, round_up(size, _HUGE_PAGE) if huge else size, flags=mmap.MAP_PRIVATE)
+    if huge:
+        prefer_huge_pages(memory)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+def padded(values: NDArray[Any], multiple: int, axis: int = -1) -> NDArray[Any]:
+    """`values` with zeros appended along `axis`, up to a multiple."""
+    widths = [(0, 0)] * values.ndim
+    widths[axis] = (0, -values.shape[axis] % multiple)
+    return np.pad(values, widths) if widths[axis][1] else values

@@ -1,0 +1,137 @@
+"""The launch on CPU cores. A task is one panel of one matrix against all the rows of that matrix's group."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.program import Step, count
+from npu_forward.kernels.vector.dots import BYTE_OFFSET, HAS_WIDE_REGISTERS, accumulate, look_up, tile_of
+from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, prefetch, store_rows
+from npu_forward.kernels.weights import GROUP, PANEL, Weights
+
+# The largest tile of sums that leaves registers for the operands.
+_TILE_ROWS, _TILE_COLUMNS = (6, PANEL) if HAS_WIDE_REGISTERS else (4, 16)
+_TILE_BYTES = _TILE_COLUMNS * GROUP
+_STRIPE = PANEL * GROUP  # bytes of a panel for one group of inputs
+_READ_AHEAD = 4096
+
+
+class RowGroups:
+    """Which rows of a launch meet which matrix. Python or an earlier step fills it in for each pass."""
+
+    def __init__(self, capacity: int = 1) -> None:
+        self.count = count()
+        self.table = np.zeros((capacity, 3), np.int64)  # matrix, first row, rows
+
+    def set_rows(self, rows: int) -> None:
+        """All rows against the first matrix."""
+        self.count[0] = rows > 0
+        self.table[0, 2] = rows
+
+
+class _Operands(NamedTuple):
+    """What one tile of sums needs, from its first row and column on."""
+
+    activations: Pointer
+    weights: Pointer
+    sums: Pointer
+    inputs: int
+    outputs: int
+    stripes: int
+    upcoming: Pointer  # weights to fetch meanwhile
+    pace: int  # bytes of them per stripe
+
+
+@compiled
+def _multiply_tile(tile: Any, at: _Operands, levels: Pointer) -> None:
+    activations, weights, upcoming = at.activations, at.weights, at.upcoming
+    for _ in range(at.stripes):
+        prefetch(upcoming)
+        if at.pace > CACHE_LINE:
+            for line in range(1, _STRIPE // CACHE_LINE):
+                prefetch(upcoming + line * CACHE_LINE)
+        stripe = load_wide(weights, _TILE_BYTES)
+        if levels is None:
+            tile = accumulate(tile, activations, at.inputs, stripe)
+            activations += GROUP
+        else:
+            tile = accumulate(tile, activations, at.inputs, look_up(load(levels), stripe & 15))
+            tile = accumulate(tile, activations + GROUP, at.inputs, look_up(load(levels), stripe >> 4))
+            activations += 2 * GROUP
+        weights += _STRIPE
+        upcoming += at.pace
+    store_rows(at.sums, at.outputs, tile)
+
+
+@compiled
+def _multiply_rows(rows: int, start: Any, at: _Operands, levels: Pointer) -> None:
+    """A tile's height is fixed when it is compiled, so there is one branch for each."""
+    if rows == 1:
+        _multiply_tile(tile_of(1, start), at, levels)
+    elif rows == 2:
+        _multiply_tile(tile_of(2, start), at, levels)
+    elif rows == 3:
+        _multiply_tile(tile_of(3, start), at, levels)
+    elif rows == 4 or _TILE_ROWS == 4:
+        _multiply_tile(tile_of(4, start), at, levels)
+    elif rows == 5:
+        _multiply_tile(tile_of(5, start), at, levels)
+    else:
+        _multiply_tile(tile_of(6, start), at, levels)
+
+
+@compiled
+def multiply_panel(
+    task: int,
+    _scratch: Pointer,
+    groups: Pointer,
+    activations: Pointer,
+    panels: Pointer,
+    column_sums: Pointer,
+    levels: Pointer,
+    sums: Pointer,
+    inputs: int,
+    outputs: int,
+    stripes: int,
+) -> None:
+    group, panel = divmod(task, outputs // PANEL)
+    matrix, first_row, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
+    first_column = matrix * outputs + panel * PANEL
+    weights = panels + first_column * GROUP * stripes
+    # Memory and arithmetic overlap: a lone tile reads just ahead of itself, and several share the next panel.
+    row_tiles = -(-rows // _TILE_ROWS)
+    tiles = row_tiles * (PANEL // _TILE_COLUMNS)
+    upcoming = weights + (_READ_AHEAD if tiles == 1 else stripes * _STRIPE)
+    pace = -(-_STRIPE // tiles)
+    for column in range(0, PANEL, _TILE_COLUMNS):
+        start = load_wide(column_sums + first_column + column, _TILE_COLUMNS) * -BYTE_OFFSET
+        row = first_row
+        for tiles_left in range(row_tiles, 0, -1):
+            height = (first_row + rows - row) // tiles_left
+            tile_sums = sums + row * outputs + panel * PANEL + column
+            tile_rows, tile_weights = activations + row * inputs, weights + column * GROUP
+            at = _Operands(tile_rows, tile_weights, tile_sums, inputs, outputs, stripes, upcoming, pace)
+            _multiply_rows(height, start, at, levels)
+            row += height
+            upcoming += pace * stripes
+
+
+class Launch(Step):
+    """A projection's step in a program. The CPU walks through it; for a device, the walk stops around it."""
+
+    def __init__(
+        self, weights: Weights, activations: NDArray[np.int8], sums: NDArray[np.int32], groups: RowGroups
+    ) -> None:
+        if (activations.shape[1], sums.shape[1]) != (weights.inputs, weights.outputs):
+            raise ValueError(f"buffers do not have the shape of {weights.name}")
+        self.weights, self.activations, self.sums, self.groups = weights, activations, sums, groups
+        super().__init__(
+            multiply_panel,
+            *(groups.table, activations, weights.panels, weights.column_sums, weights.levels, sums),
+            *(weights.inputs, weights.outputs, weights.panels.shape[2]),
+            over=groups.count,
+            times=weights.outputs // PANEL,
+            streams=weights.panels if len(weights.panels) == 1 else None,
+        )

@@ -1,0 +1,1 @@
+"""Vector primitives: the only code that emits LLVM instructions. Kernels are written once, over these."""

@@ -1,0 +1,120 @@
+"""Moving vectors to and from memory. No address needs to be aligned."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from npu_forward.kernels.compiler import primitive
+from npu_forward.kernels.vector.types import I8, I32, I64, LANES, VectorType, call, constant, splat, suffix
+
+CACHE_LINE = 64
+
+
+def _store(builder: Any, pointer: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+def _loader(pointer: Any, lanes: int) -> tuple[VectorType, Any]:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        return builder.load(builder.bitcast(values[0], vector.as_pointer()), align=1)
+
+    return VectorType(pointer.dtype, lanes), generate
+
+
+@primitive
+def load(_typing: Any, pointer: Any) -> Any:
+    """`LANES` elements."""
+    result, generate = _loader(pointer, LANES)
+    return result(pointer), generate
+
+
+@primitive
+def load_wide(_typing: Any, pointer: Any, lanes: Any) -> Any:
+    """A constant number of elements, which may fill several registers."""
+    result, generate = _loader(pointer, lanes.literal_value)
+    return result(pointer, lanes), generate
+
+
+@primitive
+def store(_typing: Any, pointer: Any, vector: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        _store(builder, *values)
+
+    return (types.void(pointer, vector), generate) if pointer.dtype == vector.element else None
+
+
+@primitive
+def store_rows(_typing: Any, pointer: Any, stride: Any, rows: Any) -> Any:
+    """Store a tuple of vectors, `stride` elements apart."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        start, step, vectors = values
+        for row in range(rows.count):
+            address = builder.gep(start, [builder.mul(step, step.type(row))])
+            _store(builder, address, builder.extract_value(vectors, row))
+
+    return types.void(pointer, types.int64, rows), generate
+
+
+def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
+    """A mask of the first `count` lanes. Any count that fits 32 bits will do."""
+    limit = splat(builder, builder.trunc(count, I32), lanes)
+    return builder.icmp_signed("<", constant(I32, list(range(lanes))), limit)
+
+
+@primitive
+def load_first(_typing: Any, pointer: Any, count: Any) -> Any:
+    """Up to `LANES` elements, then zeros."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        mask = lanes_below(builder, values[1], LANES)
+        name = f"llvm.masked.load.{suffix(vector)}.p0"
+        return call(builder, name, vector, values[0], I32(1), mask, ir.Constant(vector, None))
+
+    return VectorType(pointer.dtype, LANES)(pointer, types.int64), generate
+
+
+@primitive
+def store_first(_typing: Any, pointer: Any, vector: Any, count: Any) -> Any:
+    """Store up to `count` lanes."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        address, value, limit = values
+        mask = lanes_below(builder, limit, vector.lanes)
+        call(builder, f"llvm.masked.store.{suffix(value.type)}.p0", ir.VoidType(), value, address, I32(1), mask)
+
+    return types.void(pointer, vector, types.int64), generate
+
+
+@primitive
+def pointer_to(_typing: Any, element: Any, address: Any) -> Any:
+    """A pointer, or an address held as an integer, as a pointer to `element` (np.int16, say)."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        convert = builder.bitcast if isinstance(address, types.CPointer) else builder.inttoptr
+        return convert(values[1], context.get_value_type(signature.return_type))
+
+    return types.CPointer(element.dtype)(element, address), generate
+
+
+@primitive
+def address_of(_typing: Any, pointer: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], I64)
+
+    return types.int64(pointer), generate
+
+
+@primitive
+def prefetch(_typing: Any, pointer: Any) -> Any:
+    """Start reading a cache line. Any address is safe."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        address = builder.bitcast(values[0], I8.as_pointer())
+        for_reading, into_second_level, data = I32(0), I32(2), I32(1)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_second_level, data)
+
+    return types.void(pointer), generate
