@@ -1,0 +1,1 @@
+"""Weight packs: their format, how checkpoints become packs, and the store that keeps them."""
