@@ -1,0 +1,1 @@
+"""Models at work: the forward pass, its cache, sampling and the engine, with text on top."""

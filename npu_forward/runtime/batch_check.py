@@ -1,0 +1,47 @@
+"""`NPU_BATCH_CHECK`: computes every row of a pass alone too, and compares the logits bit for bit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import BatchCheckError
+from npu_forward.log import logger
+from npu_forward.runtime.attention_layers import Chunk
+from npu_forward.runtime.forward import ForwardPass
+
+
+def check_batch(forward: ForwardPass, chunks: Sequence[Chunk]) -> list[BatchCheckError | None]:
+    """Each chunk's mismatch, if any. Call it before the real pass: it leaves caches, costs and counts as they were."""
+    if sum(len(chunk.tokens) for chunk in chunks) == 1:
+        return [None]
+    starts = [chunk.cache.position for chunk in chunks]
+
+    def rewind() -> None:
+        for chunk, start in zip(chunks, starts, strict=True):
+            chunk.cache.truncate(start)
+
+    with forward.launcher.unrecorded():
+        batched = forward.run([chunk._replace(wanted=len(chunk.tokens)) for chunk in chunks]).copy()
+        rewind()
+        alone = np.empty_like(batched)
+        singles = (chunk._replace(tokens=[token], wanted=1) for chunk in chunks for token in chunk.tokens)
+        for row, single in enumerate(singles):
+            alone[row] = forward.run([single])[0]
+        rewind()
+    ends = np.cumsum([len(chunk.tokens) for chunk in chunks])[:-1]
+    pairs = zip(np.split(alone.view(np.uint32), ends), np.split(batched.view(np.uint32), ends), strict=True)
+    return [_compare(*pair) for pair in pairs]
+
+
+def _compare(alone: NDArray[np.uint32], batched: NDArray[np.uint32]) -> BatchCheckError | None:
+    differs = alone != batched
+    differing = int(differs.any(axis=1).sum())
+    line = f"[batchcheck] rows M={len(alone)} identical={len(alone) - differing} differing={differing}"
+    if not differing:
+        logger().info(line)
+        return None
+    row, index = divmod(int(differs.argmax()), alone.shape[1])
+    bits = f"seq={int(alone[row, index]):#010x} bat={int(batched[row, index]):#010x}"
+    logger().info(f"{line} first row={row} index={index} {bits}")
+    return BatchCheckError(f"NPU_BATCH_CHECK: {differing} of {len(alone)} batched rows differ from the same rows alone")

@@ -1,0 +1,199 @@
+"""Continuous batching: admits requests as the KV pool allows, and moves them all forward one pass at a time."""
+
+import time
+from collections import deque
+from collections.abc import Sequence as Listed
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import InputError
+from npu_forward.runtime.attention_layers import Chunk
+from npu_forward.runtime.batch_check import check_batch
+from npu_forward.runtime.forward import MAX_ROWS, MEGABYTE, ForwardPass
+from npu_forward.runtime.options import LoadOptions
+from npu_forward.runtime.prefix_cache import PrefixCache
+from npu_forward.runtime.sequence import FinishReason, Request, Sequence
+from npu_forward.scheduler.batching import share_rows
+
+MAX_RUNNING = 64
+
+
+class Speculator(Protocol):
+    def propose(self, sequences: Listed[Sequence]) -> list[list[int]]:
+        """Guesses at each sequence's next tokens, for a pass in which all of them decode."""
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """That pass had this many rows and took this long. The sequences have their new tokens."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
+def check_prompt(prompt: Listed[int], vocabulary: int, context: int) -> None:
+    if not prompt:
+        raise InputError("the prompt is empty")
+    if len(prompt) > context:
+        raise InputError(f"the prompt has {len(prompt)} tokens, but the context holds {context}")
+    check_ids(prompt, vocabulary)
+
+
+def check_ids(ids: Listed[int], vocabulary: int) -> None:
+    for token in ids:
+        if not 0 <= token < vocabulary:
+            raise InputError(f"token id {token} is out of range: the vocabulary has ids 0 to {vocabulary - 1}")
+
+
+class Batcher:
+    def __init__(
+        self, forward: ForwardPass, options: LoadOptions, checks: bool = False, speculator: Speculator | None = None
+    ) -> None:
+        self.forward, self.checks, self.speculator = forward, checks, speculator
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+        pool, megabytes = forward.pool, options.prefix_cache_mb
+        pages = pool.pages // 4 if megabytes is None else int(megabytes * MEGABYTE // pool.shape.page_bytes)
+        self.prefix_cache = PrefixCache(pool, pages // forward.layers)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, request: Request) -> Sequence:
+        forward = self.forward
+        check_prompt(request.prompt, forward.vocabulary, forward.context)
+        check_ids(list(request.options.logit_bias), forward.vocabulary)
+        self.waiting.append(Sequence(request, forward.new_cache(), forward.context))
+        return self.waiting[-1]
+
+    def finish(self, sequence: Sequence, reason: FinishReason = "cancelled") -> None:
+        """End a sequence, wherever it is. One that has ended keeps its reason."""
+        sequence.finish_reason = sequence.finish_reason or reason
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        elif sequence in self.running:
+            self._unload(sequence)
+
+    def step(self) -> list[Sequence]:
+        """Run one pass, and return the sequences that took part. A failure ends the sequences that it touched."""
+        self._admit()
+        batch = self._next_batch()
+        if not batch:
+            return []
+        sequences = list(batch)
+        decoding = all(sequence.pending == 1 and sequence.generated for sequence in sequences)
+        speculator = self.speculator if decoding else None
+        try:
+            if speculator:
+                self._add_drafts(batch, speculator.propose(sequences))
+            started = time.perf_counter()
+            self._run(batch)
+            if speculator:
+                speculator.observe(sum(len(chunk.tokens) for chunk in batch.values()), time.perf_counter() - started)
+        except BaseException as error:
+            # An interrupt too leaves the caches out of step with the tokens.
+            for sequence in sequences:
+                self._unload(sequence)
+                if isinstance(error, Exception):
+                    sequence.finish_reason, sequence.error = "error", error
+                elif not sequence.finish_reason:
+                    self.waiting.appendleft(sequence)
+            if not isinstance(error, Exception):
+                raise
+        else:
+            for sequence in sequences:
+                if sequence.finish_reason:
+                    self._unload(sequence)
+        return sequences
+
+    def make_room(self, pages: int) -> None:
+        """Free pages for work that does not go through `step`, up to one whole context."""
+        while not self.prefix_cache.make_room(pages):
+            self._preempt_youngest()
+
+    def _resume(self, sequence: Sequence) -> None:
+        before = sequence.cache.position
+        self.prefix_cache.resume(sequence.tokens, sequence.first_wanted, sequence.cache, sequence.chain)
+        if not sequence.generated:
+            sequence.cached_tokens += sequence.cache.position - before
+
+    def _admit(self) -> None:
+        """In order of arrival, while the pool has room for every running sequence's known tokens."""
+        while self.waiting and len(self.running) < MAX_RUNNING:
+            sequence = self.waiting[0]
+            sequence.cached_tokens *= sequence.generated > 0
+            self._resume(sequence)
+            needed = sum(each.cache.pages_needed(each.pending) for each in [*self.running, sequence])
+            if not self.prefix_cache.make_room(needed):
+                self._drop_cache(sequence)
+                return
+            self.running.append(self.waiting.popleft())
+            if not sequence.generated:
+                sequence.started = time.perf_counter()
+
+    def _next_batch(self) -> dict[Sequence, Chunk]:
+        """Share out the rows. While the pool cannot hold them, the youngest sequence goes back to wait."""
+        while True:
+            for sequence in self.running:
+                if sequence.pending > 1:
+                    self._resume(sequence)  # a neighbour with the same prompt may be ahead
+            streaming = any(sequence.generated for sequence in self.running)
+            shares = share_rows([sequence.pending for sequence in self.running], MAX_ROWS, streaming)
+            rows = {sequence: share for sequence, share in zip(self.running, shares, strict=True) if share}
+            if self.prefix_cache.make_room(sum(each.cache.pages_needed(share) for each, share in rows.items())):
+                return {sequence: self._chunk(sequence, share) for sequence, share in rows.items()}
+            self._preempt_youngest()
+
+    def _preempt_youngest(self) -> None:
+        self.waiting.appendleft(self.running[-1])
+        self._unload(self.running[-1])
+        self.preemptions += 1
+
+    def _chunk(self, sequence: Sequence, rows: int) -> Chunk:
+        start = sequence.cache.position
+        wanted = max(start + rows - max(sequence.first_wanted, start), 0)
+        return Chunk(sequence.tokens[start : start + rows], sequence.cache, wanted)
+
+    def _add_drafts(self, batch: dict[Sequence, Chunk], drafts: list[list[int]]) -> None:
+        longer = {
+            sequence: chunk._replace(tokens=[*chunk.tokens, *draft], wanted=1 + len(draft))
+            for (sequence, chunk), draft in zip(batch.items(), drafts, strict=True)
+        }
+        if sum(chunk.cache.pages_needed(len(chunk.tokens)) for chunk in longer.values()) <= self.forward.pool.free:
+            batch |= longer
+
+    def _run(self, batch: dict[Sequence, Chunk]) -> None:
+        chunks = list(batch.values())
+        mismatches = check_batch(self.forward, chunks) if self.checks else [None] * len(chunks)
+        logits, end = self.forward.run(chunks), 0
+        for (sequence, chunk), mismatch in zip(batch.items(), mismatches, strict=True):
+            first, end = end, end + chunk.wanted
+            try:
+                if mismatch:
+                    raise mismatch
+                self._deliver(sequence, chunk, logits[first:end])
+            except Exception as error:
+                sequence.finish_reason, sequence.error = "error", error
+
+    def _deliver(self, sequence: Sequence, chunk: Chunk, logits: NDArray[np.float32]) -> None:
+        """A row counts only while each token before it, guessed or not, is the sequence's own."""
+        cache = sequence.cache
+        position = cache.position - chunk.wanted
+        for token, row in zip(chunk.tokens[len(chunk.tokens) - chunk.wanted :], logits, strict=True):
+            if sequence.finish_reason or token != sequence.tokens[position]:
+                cache.truncate(position)
+                break
+            sequence.take(row)
+            position += 1
+        self.prefix_cache.offer(sequence.tokens, cache, sequence.chain)
+
+    def _unload(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._drop_cache(sequence)
+        if self.speculator:
+            self.speculator.forget(sequence)
+
+    def _drop_cache(self, sequence: Sequence) -> None:
+        sequence.cache.release()
+        self.prefix_cache.retire(sequence.chain)

@@ -1,0 +1,84 @@
+"""Every option, once: the Python API, the command lines and the server all take these."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from npu_forward.errors import InputError, first_problem
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            raise InputError(first_problem(error)) from None
+
+
+class DeviceOptions(Options):
+    """For any model, text or speech."""
+
+    backend: Literal["auto", "cpu", "emulate", "xdna"] = "auto"
+    """Where launches run. `auto` routes over whatever works; `emulate` pays for padding as an NPU does."""
+    kernels: Path | None = None
+    """Folder of NPU kernels. Default: the pack's own."""
+    weights: Literal["int8", "int4"] = "int8"
+    """Weight type for an import. A pack keeps its own."""
+    threads: int | None = Field(default=None, ge=1, le=256)
+    """Default: the physical cores that the process may use."""
+
+
+class LoadOptions(DeviceOptions):
+    ctx_size: int | None = Field(default=None, ge=2)
+    """Tokens of prompt plus answer. Default: the model's. Memory is taken as it is used."""
+    kv: Literal["16bit", "u8", "i8", "u4"] = "16bit"
+    """Format of the KV cache. The smaller ones change the answer slightly."""
+    kv_budget: int | None = Field(default=None, ge=1)
+    """Keep about this many tokens per sequence, evicting the least attended. Changes the answer."""
+    sparse_prefill: float | None = Field(default=None, gt=0, le=1)
+    """Attend only to the blocks that hold this share of the estimated attention. Changes the answer."""
+    kv_pool_mb: float | None = Field(default=None, gt=0)
+    """Limit on the KV cache of all requests. Default: half of the available memory."""
+    prefix_cache_mb: float | None = Field(default=None, ge=0)
+    """How much of the pool may keep earlier prompts for reuse. Default: a quarter. 0 turns it off."""
+    speculate: Literal["auto", "off"] = "auto"
+    """Verify guessed tokens in a launch's spare rows. Never changes the output."""
+    draft: str | Path | None = None
+    """A small model with the same tokenizer, to guess with."""
+
+
+def _as_list(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else [] if stop is None else stop
+
+
+class GenerationOptions(Options):
+    max_tokens: int | None = Field(default=None, ge=0)
+    """At most this many new tokens. Default: until the turn or the context ends."""
+    ignore_eos: bool = False
+    """Go on past end tokens."""
+    temperature: float = Field(default=0, ge=0)
+    """0 is greedy."""
+    top_k: int = Field(default=0, ge=0)
+    """Sample from the k likeliest tokens. 0 is off."""
+    top_p: float = Field(default=1, ge=0, le=1)
+    """Sample from the likeliest tokens that add up to this probability."""
+    min_p: float = Field(default=0, ge=0, le=1)
+    """Drop tokens less likely than this share of the likeliest."""
+    repetition_penalty: float = Field(default=1, gt=0)
+    """Divides the logits of tokens in the prompt or the answer. 1 is off."""
+    presence_penalty: float = 0
+    """Subtracted from the logits of tokens in the answer."""
+    frequency_penalty: float = 0
+    """Subtracted once for each time that a token is in the answer."""
+    logit_bias: dict[int, float] = {}
+    """Added to the logits of these token ids."""
+    seed: int | None = None
+    """Makes sampling repeatable."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
+    """End the answer before this text."""

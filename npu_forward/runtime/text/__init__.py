@@ -1,0 +1,1 @@
+"""Text on top of token ids: tokenising, chat templates, and streaming with stop strings."""

@@ -1,0 +1,42 @@
+"""Assembles the part of the engine that sees only token ids."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import ModelError
+from npu_forward.packs.pack import Pack
+from npu_forward.progress import track
+from npu_forward.runtime.attention_layers import Chunk
+from npu_forward.runtime.backends import open_launcher
+from npu_forward.runtime.batch_check import check_batch
+from npu_forward.runtime.batcher import Batcher, check_prompt
+from npu_forward.runtime.forward import MAX_ROWS, ForwardPass
+from npu_forward.runtime.options import LoadOptions
+from npu_forward.settings import read_settings
+
+
+def open_batcher(pack: Pack, options: LoadOptions) -> Batcher:
+    if pack.manifest.config.get("model_type") == "whisper":
+        raise ModelError(f"{pack.manifest.source.name} is a speech model and cannot chat; use npu-transcribe")
+    settings = read_settings()
+    forward = ForwardPass(pack, open_launcher(pack, options, settings), options)
+    return Batcher(forward, options, checks=settings.batch_check == "1")
+
+
+def prompt_logits(batcher: Batcher, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:
+    """The logits of every position, a pass at a time. Each array is overwritten by the next pass."""
+    forward = batcher.forward
+    check_prompt(ids, forward.vocabulary, forward.context)
+    cache = forward.new_cache()
+    batcher.make_room(cache.pages_needed(len(ids)))
+    try:
+        for start in track(range(0, len(ids), MAX_ROWS), "reading the prompt"):
+            tokens = ids[start : start + MAX_ROWS]
+            chunk = Chunk(tokens, cache, len(tokens))
+            if batcher.checks and (mismatch := check_batch(forward, [chunk])[0]):
+                raise mismatch
+            yield forward.run([chunk])
+    finally:
+        cache.release()
