@@ -9,6 +9,7 @@ import functools
 import hashlib
 import re
 import struct
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -28,7 +29,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer: TypeAlias = Any  # a NumPy array where it is bound, the address of its first element in a kernel
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, no allocation, and never fastmath
-_PACKAGE_PARENT = Path(__file__).parents[2]
 _COMPILING = threading.Lock()
 
 
@@ -97,8 +97,7 @@ def _unflattener(arguments_type: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _source(module: str) -> str:
-    path = _PACKAGE_PARENT.joinpath(*module.split("."))
-    return (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text("utf-8")
+    return Path(str(sys.modules[module].__file__)).read_text("utf-8")
 
 
 @functools.cache
@@ -107,7 +106,7 @@ def _sources_digest(module: str) -> str:
     modules = [module]
     for importer in modules:
         imported = re.findall(r"^from (npu_forward\.kernels[\w.]*) import", _source(importer), re.MULTILINE)
-        modules += [name for name in dict.fromkeys(imported) if name not in modules]
+        modules += [name for name in dict.fromkeys(imported) if name in sys.modules and name not in modules]
     return hashlib.sha256("".join(map(_source, modules)).encode()).hexdigest()
 
 

@@ -50,8 +50,10 @@ def _multiply_tile(tile: Any, at: _Operands, levels: Pointer) -> None:
     for _ in range(at.stripes):
         prefetch(upcoming)
         if at.pace > CACHE_LINE:
-            for line in range(1, _STRIPE // CACHE_LINE):
-                prefetch(upcoming + line * CACHE_LINE)
+            prefetch(upcoming + CACHE_LINE)
+            if at.pace > 2 * CACHE_LINE:
+                prefetch(upcoming + 2 * CACHE_LINE)
+                prefetch(upcoming + 3 * CACHE_LINE)
         stripe = load_wide(weights, _TILE_BYTES)
         if levels is None:
             tile = accumulate(tile, activations, at.inputs, stripe)

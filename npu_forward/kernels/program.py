@@ -34,6 +34,7 @@ class Step:
         streams: NDArray[Any] | None = None,
     ) -> None:
         words: list[int] = []
+        self.name = kernel.__name__
         self.entry = entry_point(kernel, flatten(arguments, words))
         self.words = np.array(words, np.int64)
         self._arguments = arguments  # keeps alive what the words point to
