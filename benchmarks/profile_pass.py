@@ -18,8 +18,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("passes", nargs="+", help="ROWS:DEPTH[:STREAMS], such as 256:1024 or 1:17:8")
     parser.add_argument("--weights", default="int8")
+    parser.add_argument("--threads", type=int)
     given = parser.parse_args()
-    forward = Engine.load(given.model, backend="cpu", weights=given.weights).batcher.forward
+    forward = Engine.load(given.model, backend="cpu", weights=given.weights, threads=given.threads).batcher.forward
     launcher, random = forward.launcher, np.random.default_rng(0)
     for description in given.passes:
         rows, depth, streams = (*map(int, description.split(":")), 1)[:3]

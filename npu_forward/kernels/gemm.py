@@ -16,6 +16,8 @@ _TILE_ROWS, _TILE_COLUMNS = (6, PANEL) if HAS_WIDE_REGISTERS else (4, 16)
 _TILE_BYTES = _TILE_COLUMNS * GROUP
 _STRIPE = PANEL * GROUP  # bytes of a panel for one group of inputs
 _READ_AHEAD = 4096
+_ROWS_FOR_BANDS = 64
+_ROWS_OF_TWO_BANDS = 192
 
 
 class RowGroups:
@@ -29,6 +31,16 @@ class RowGroups:
         """All rows against the first matrix."""
         self.count[0] = rows > 0
         self.table[0, 2] = rows
+
+
+class _Arguments(NamedTuple):
+    activations: Pointer  # int8 (rows, inputs)
+    panels: Pointer
+    column_sums: Pointer
+    sums: Pointer  # int32 (rows, outputs)
+    inputs: int
+    outputs: int
+    stripes: int  # of a panel
 
 
 class _Operands(NamedTuple):
@@ -85,39 +97,42 @@ def _multiply_rows(rows: int, start: Any, at: _Operands, levels: Pointer) -> Non
 
 
 @compiled
-def multiply_panel(
-    task: int,
-    _scratch: Pointer,
-    groups: Pointer,
-    activations: Pointer,
-    panels: Pointer,
-    column_sums: Pointer,
-    levels: Pointer,
-    sums: Pointer,
-    inputs: int,
-    outputs: int,
-    stripes: int,
-) -> None:
-    group, panel = divmod(task, outputs // PANEL)
-    matrix, first_row, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
+def _multiply_panel(launch: _Arguments, levels: Pointer, matrix: int, panel: int, first_row: int, end_row: int) -> None:
+    inputs, outputs, stripes = launch.inputs, launch.outputs, launch.stripes
     first_column = matrix * outputs + panel * PANEL
-    weights = panels + first_column * GROUP * stripes
+    weights = launch.panels + first_column * GROUP * stripes
     # Memory and arithmetic overlap: a lone tile reads just ahead of itself, and several share the next panel.
-    row_tiles = -(-rows // _TILE_ROWS)
+    row_tiles = -(-(end_row - first_row) // _TILE_ROWS)
     tiles = row_tiles * (PANEL // _TILE_COLUMNS)
     upcoming = weights + (_READ_AHEAD if tiles == 1 else stripes * _STRIPE)
     pace = -(-_STRIPE // tiles)
     for column in range(0, PANEL, _TILE_COLUMNS):
-        start = load_wide(column_sums + first_column + column, _TILE_COLUMNS) * -BYTE_OFFSET
+        start = load_wide(launch.column_sums + first_column + column, _TILE_COLUMNS) * -BYTE_OFFSET
         row = first_row
         for tiles_left in range(row_tiles, 0, -1):
-            height = (first_row + rows - row) // tiles_left
-            tile_sums = sums + row * outputs + panel * PANEL + column
-            tile_rows, tile_weights = activations + row * inputs, weights + column * GROUP
-            at = _Operands(tile_rows, tile_weights, tile_sums, inputs, outputs, stripes, upcoming, pace)
+            height = (end_row - row) // tiles_left
+            sums = launch.sums + row * outputs + panel * PANEL + column
+            activations = launch.activations + row * inputs
+            at = _Operands(activations, weights + column * GROUP, sums, inputs, outputs, stripes, upcoming, pace)
             _multiply_rows(height, start, at, levels)
             row += height
             upcoming += pace * stripes
+
+
+@compiled
+def multiply(task: int, _scratch: Pointer, groups: Pointer, launch: _Arguments, levels: Pointer) -> None:
+    """Many rows are cut into bands, and a task takes as many panels of one band as there are bands.
+
+    A thread then multiplies the rows that its host steps wrote and will read, and they stay in its own cache.
+    """
+    panels = launch.outputs // PANEL
+    group, task = divmod(task, panels)
+    matrix, first_row, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
+    bands = 1 if rows < _ROWS_FOR_BANDS else 2 * max(rows // _ROWS_OF_TWO_BANDS, 1)
+    for piece in range(task * bands, (task + 1) * bands):
+        band, panel = divmod(piece, panels)
+        top, bottom = first_row + rows * band // bands, first_row + rows * (band + 1) // bands
+        _multiply_panel(launch, levels, matrix, panel, top, bottom)
 
 
 class Launch(Step):
@@ -129,10 +144,12 @@ class Launch(Step):
         if (activations.shape[1], sums.shape[1]) != (weights.inputs, weights.outputs):
             raise ValueError(f"buffers do not have the shape of {weights.name}")
         self.weights, self.activations, self.sums, self.groups = weights, activations, sums, groups
+        sizes = weights.inputs, weights.outputs, weights.panels.shape[2]
         super().__init__(
-            multiply_panel,
-            *(groups.table, activations, weights.panels, weights.column_sums, weights.levels, sums),
-            *(weights.inputs, weights.outputs, weights.panels.shape[2]),
+            multiply,
+            groups.table,
+            _Arguments(activations, weights.panels, weights.column_sums, sums, *sizes),
+            weights.levels,
             over=groups.count,
             times=weights.outputs // PANEL,
             streams=weights.panels if len(weights.panels) == 1 else None,
