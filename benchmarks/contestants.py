@@ -49,10 +49,10 @@ class Contestant:
     def __exit__(self, *_: object) -> None:
         self.process.communicate()
 
-    def generate(self, prompts: list[list[int]], tokens: int) -> Timing:
-        """Greedy, past end tokens. Give each call new prompts: some runtimes remember the last."""
+    def generate(self, prompts: list[list[int]], tokens: int, **options: Any) -> Timing:
+        """Greedy unless ours is given `options`, and past end tokens. Some runtimes remember prompts: give new ones."""
         time.sleep(0.03)  # the previous contestant's threads stop spinning
-        print(json.dumps({"prompts": prompts, "tokens": tokens}), file=self.process.stdin, flush=True)
+        print(json.dumps({"prompts": prompts, "tokens": tokens} | options), file=self.process.stdin, flush=True)
         reply = self.process.stdout.readline()
         if not reply:
             raise RuntimeError(f"{self.runtime} ({self.variant}) has died")

@@ -11,10 +11,10 @@ def settings() -> dict[str, Any]:
     return json.loads(sys.argv[1])
 
 
-def serve(generate: Callable[[list[list[int]], int], float]) -> None:
+def serve(generate: Callable[..., float]) -> None:
     """`generate(prompts, tokens)` returns the `time.perf_counter()` at which every prompt had its first token."""
     for line in sys.stdin:
         request = json.loads(line)
         started = time.perf_counter()
-        first = generate(request["prompts"], request["tokens"])
+        first = generate(**request)
         print(json.dumps([first - started, time.perf_counter() - started]), flush=True)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
+from npu_forward.log import logger
 from npu_forward.packs.pack import Pack
 from npu_forward.progress import track
 from npu_forward.runtime.attention_layers import Chunk
@@ -13,7 +14,10 @@ from npu_forward.runtime.backends import open_launcher
 from npu_forward.runtime.batch_check import check_batch
 from npu_forward.runtime.batcher import Batcher, check_prompt
 from npu_forward.runtime.forward import MAX_ROWS, ForwardPass
+from npu_forward.runtime.importer import open_pack
 from npu_forward.runtime.options import LoadOptions
+from npu_forward.runtime.speculation.draft import DraftModel
+from npu_forward.runtime.speculation.speculator import Speculator
 from npu_forward.settings import read_settings
 
 
@@ -22,7 +26,17 @@ def open_batcher(pack: Pack, options: LoadOptions) -> Batcher:
         raise ModelError(f"{pack.manifest.source.name} is a speech model and cannot chat; use npu-transcribe")
     settings = read_settings()
     forward = ForwardPass(pack, open_launcher(pack, options, settings), options)
-    return Batcher(forward, options, checks=settings.batch_check == "1")
+    return Batcher(forward, options, checks=settings.batch_check == "1", speculator=_speculator(forward, options))
+
+
+def _speculator(forward: ForwardPass, options: LoadOptions) -> Speculator | None:
+    if options.speculate == "off" or options.kv_budget or options.sparse_prefill:
+        if options.draft:
+            logger().warning(
+                "the draft model is not used: speculation is off, as it is with eviction or sparse prefill"
+            )
+        return None
+    return Speculator(DraftModel(open_pack(options.draft), forward, options) if options.draft else None)
 
 
 def prompt_logits(batcher: Batcher, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:

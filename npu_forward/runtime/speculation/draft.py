@@ -1,0 +1,82 @@
+"""A small model that runs ahead of the large one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from npu_forward.errors import InputError
+from npu_forward.kernels.cpu import CpuBackend
+from npu_forward.packs.pack import TOKENIZER, Pack
+from npu_forward.runtime.attention_layers import Chunk
+from npu_forward.runtime.forward import MAX_ROWS, ForwardPass
+from npu_forward.runtime.kv_cache import SequenceCache
+from npu_forward.runtime.launcher import Launcher
+from npu_forward.runtime.options import LoadOptions
+from npu_forward.runtime.sequence import Sequence
+from npu_forward.runtime.text.tokenizer import Tokenizer
+
+
+def _have_same_tokens(first: Pack, second: Pack) -> bool:
+    if first.manifest.files.get(TOKENIZER) == second.manifest.files.get(TOKENIZER):
+        return True
+    ours, theirs = (Tokenizer(pack).backend.get_vocab(with_added_tokens=False) for pack in (first, second))
+    return bool(ours == theirs)
+
+
+class DraftModel:
+    """Runs on the CPU, on the large model's threads, with a KV pool of its own."""
+
+    def __init__(self, pack: Pack, target: ForwardPass, options: LoadOptions) -> None:
+        if pack.manifest.config.get("model_type") == "whisper" or not _have_same_tokens(pack, target.pack):
+            raise InputError(f"the draft model {pack.manifest.source.name} does not have the model's tokenizer")
+        team = target.launcher.team
+        self._forward = ForwardPass(pack, Launcher(team, CpuBackend(team)), LoadOptions(kv_pool_mb=options.kv_pool_mb))
+        self._vocabulary = min(target.vocabulary, self._forward.vocabulary)  # padding may differ
+        self._caches: dict[Sequence, tuple[SequenceCache, list[int]]] = {}  # with the tokens that each holds
+
+    def catch_up(self, sequence: Sequence, lookahead: int) -> bool:
+        """Drop wrong guesses and read all but the last two tokens. False if the sequence does not fit."""
+        forward, tokens = self._forward, sequence.tokens
+        if sequence not in self._caches:
+            self._caches[sequence] = forward.new_cache(), []
+        cache, held = self._caches[sequence]
+        agreed = min(len(held), len(tokens) - 1)
+        for position in range(max(len(held) - lookahead, 0), agreed):
+            if held[position] != tokens[position]:
+                agreed = position
+                break
+        cache.truncate(agreed)
+        del held[agreed:]
+        ahead = len(tokens) + lookahead - agreed
+        if len(tokens) + lookahead > forward.context or cache.pages_needed(ahead) > forward.pool.free:
+            return False
+        while len(held) < len(tokens) - 2:
+            forward.run([self._chunk(sequence, tokens[len(held) : min(len(held) + MAX_ROWS, len(tokens) - 2)], 0)])
+        return True
+
+    def guess(self, guessed: Mapping[Sequence, list[int]]) -> list[tuple[int, float]]:
+        """The token that follows each sequence and its guesses so far, with this model's probability for it."""
+        unread = {sequence: sequence.tokens[len(self._caches[sequence][1]) :] for sequence in guessed}
+        chunks = [self._chunk(sequence, unread[sequence] or guesses[-1:], 1) for sequence, guesses in guessed.items()]
+        results = []
+        for (sequence, guesses), row in zip(guessed.items(), self._forward.run(chunks), strict=True):
+            logits = row[: self._vocabulary]
+            # The same draw as the large model will make, so that the two agree as often as they can.
+            token = sequence.sampler.choose(logits, len(sequence.tokens) + len(guesses))
+            peak = logits.max()
+            total = np.exp(logits[logits > peak - 8] - peak).sum()
+            results.append((token, float(np.exp(logits[token] - peak) / total)))
+        return results
+
+    def has_room(self, streams: int) -> bool:
+        """For one more step of this many streams."""
+        return self._forward.pool.free >= streams * self._forward.layers
+
+    def forget(self, sequence: Sequence) -> None:
+        if sequence in self._caches:
+            self._caches.pop(sequence)[0].release()
+
+    def _chunk(self, sequence: Sequence, tokens: list[int], wanted: int) -> Chunk:
+        cache, held = self._caches[sequence]
+        held += tokens
+        return Chunk([min(token, self._vocabulary - 1) for token in tokens], cache, wanted)
