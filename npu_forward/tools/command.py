@@ -32,7 +32,12 @@ def given(options: DeviceOptions | Any) -> dict[str, Any]:
 
 
 def new_app(name: str, description: str) -> App:
-    return App(name=name, help=description, default_parameter=Parameter(negative=()), version=_version)
+    return App(
+        name=name,
+        help=description,
+        default_parameter=Parameter(negative=(), json_dict=False, json_list=False),
+        version=_version,
+    )
 
 
 def _version() -> str:
@@ -60,7 +65,7 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 def run_app(app: App) -> None:
     """A failure is one line. Ctrl-C and a closed pipe end quietly, with the shell's usual statuses."""
     try:
-        command, arguments, _ = app.parse_args(exit_on_error=False, print_error=False)
+        command, arguments, _ = app.parse_args(sys.argv[1:], exit_on_error=False, print_error=False)
         configure_logs(arguments.arguments.get("log_format", "text"))
         command(*arguments.args, **arguments.kwargs)
         sys.stdout.flush()

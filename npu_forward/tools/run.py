@@ -24,7 +24,7 @@ class GenerationFlags(GenerationOptions):
     max_tokens: Annotated[int | None, Parameter(alias="-n")] = _FIELDS["max_tokens"]
     ignore_eos: Annotated[bool, Parameter(name="--no-eos")] = _FIELDS["ignore_eos"]
     logit_bias: Annotated[Any, Parameter(show=False, parse=False)] = {}  # noqa: RUF012
-    stop: Annotated[list[str], Parameter(allow_leading_hyphen=True, json_list=False)] = _FIELDS["stop"]
+    stop: Annotated[Any, Parameter(show=False, parse=False)] = None  # cyclopts would read "[1]" here as JSON
 
 
 @app.default
@@ -36,6 +36,7 @@ def run(
     raw: bool = False,
     system: str | None = None,
     ids: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None,
     per_row: bool = False,
     logits_out: Path | None = None,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
@@ -54,6 +55,8 @@ def run(
         A system message.
     ids
         Token ids such as "1 2 3", used as given. The answer is one id per line.
+    stop
+        End the answer before this text. May be given several times.
     per_row
         Generate nothing; print the likeliest token at every prompt position.
     logits_out
@@ -71,7 +74,9 @@ def run(
         if per_row or logits_out:
             result = _read_logits(engine, engine.encode(request), logits_out)
         if not per_row:
-            result = _generate(engine, request, given(generation), "" if as_json else "ids" if ids else "text")
+            result = _generate(
+                engine, request, given(generation) | {"stop": stop}, "" if as_json else "ids" if ids else "text"
+            )
         if as_json:
             launcher = engine.batcher.forward.launcher.describe()
             result["timings"] = {"load_ms": load_ms, **result["timings"]}

@@ -69,15 +69,15 @@ _FORMS: dict[str, tuple[int, Emitter, Emitter]] = {
     "avx2": (32, _avx2_bytes, _avx2_words),
     "portable": (16, arm_bytes if "+dotprod" in _FEATURES else _portable, _portable),
 }
-_REGISTER_BYTES, _DOT_BYTES, _DOT_WORDS = _FORMS[FORM]
+_REGISTER_BYTES, _DOT_BYTES, DOT_WORDS = _FORMS[FORM]
 
 
-def _split(builder: Any, vector: Any) -> list[Any]:
+def split_registers(builder: Any, vector: Any) -> list[Any]:
     lanes = _REGISTER_BYTES * 8 // vector.type.element.width
     return [shuffle(builder, vector, range(at, at + lanes)) for at in range(0, vector.type.count, lanes)]
 
 
-def _join(builder: Any, registers: list[Any]) -> Any:
+def join_registers(builder: Any, registers: list[Any]) -> Any:
     while len(registers) > 1:
         pairs = zip(registers[::2], registers[1::2], strict=True)
         registers = [shuffle(builder, low, range(2 * low.type.count), high) for low, high in pairs]
@@ -102,18 +102,18 @@ def accumulate(_typing: Any, tile: Any, rows: Any, stride: Any, columns: Any) ->
     """
     if rows.dtype != columns.element or columns.lanes * columns.element.bitwidth != tile.dtype.lanes * 32:
         return None
-    emit = _DOT_BYTES if columns.element.bitwidth == 8 else _DOT_WORDS
+    emit = _DOT_BYTES if columns.element.bitwidth == 8 else DOT_WORDS
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         sums, start, step, packed = values
-        registers = _split(builder, packed)
+        registers = split_registers(builder, packed)
         for index in range(tile.count):
             address = builder.gep(start, [builder.mul(step, step.type(index))])
             group = builder.load(builder.bitcast(address, I32.as_pointer()), align=1)
             row = builder.bitcast(splat(builder, group, _REGISTER_BYTES // 4), registers[0].type)
-            pairs = zip(_split(builder, builder.extract_value(sums, index)), registers, strict=True)
+            pairs = zip(split_registers(builder, builder.extract_value(sums, index)), registers, strict=True)
             updated = [emit(builder, part, row, register) for part, register in pairs]
-            sums = builder.insert_value(sums, _join(builder, updated), index)
+            sums = builder.insert_value(sums, join_registers(builder, updated), index)
         return sums
 
     return tile(tile, rows, types.int64, columns), generate
@@ -135,6 +135,8 @@ def look_up(_typing: Any, table: Any, indices: Any) -> Any:
         return found
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        return _join(builder, [one_register(builder, values[0], part) for part in _split(builder, values[1])])
+        return join_registers(
+            builder, [one_register(builder, values[0], part) for part in split_registers(builder, values[1])]
+        )
 
     return VectorType(table.element, indices.lanes)(table, indices), generate

@@ -31,6 +31,7 @@ class DraftModel:
             raise InputError(f"the draft model {pack.manifest.source.name} does not have the model's tokenizer")
         team = target.launcher.team
         self._forward = ForwardPass(pack, Launcher(team, CpuBackend(team)), LoadOptions(kv_pool_mb=options.kv_pool_mb))
+        self._target_vocabulary = target.vocabulary
         self._vocabulary = min(target.vocabulary, self._forward.vocabulary)  # padding may differ
         self._caches: dict[Sequence, tuple[SequenceCache, list[int]]] = {}  # with the tokens that each holds
 
@@ -60,7 +61,9 @@ class DraftModel:
         chunks = [self._chunk(sequence, unread[sequence] or guesses[-1:], 1) for sequence, guesses in guessed.items()]
         results = []
         for (sequence, guesses), row in zip(guessed.items(), self._forward.run(chunks), strict=True):
-            logits = row[: self._vocabulary]
+            logits = np.full(self._target_vocabulary, -np.inf, np.float32)
+            logits[: self._vocabulary] = row[: self._vocabulary]
+            sequence.sampler.adjust(logits)
             # The same draw as the large model will make, so that the two agree as often as they can.
             token = sequence.sampler.choose(logits, len(sequence.tokens) + len(guesses))
             peak = logits.max()

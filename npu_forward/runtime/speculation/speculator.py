@@ -84,7 +84,7 @@ class Speculator:
             return 0
         self._passes_without_draft = 0
         active = [sequence for sequence in drafted if draft.catch_up(sequence, MAX_GUESSES)]
-        spent = 0.0
+        spent, looked_up = 0.0, dict(chains)
         while active and draft.has_room(len(active)):
             started = time.perf_counter()
             guesses = draft.guess({sequence: [guess.token for guess in drafted[sequence]] for sequence in active})
@@ -98,6 +98,9 @@ class Speculator:
             active = [sequence for sequence in active if len(drafted[sequence]) < _room(sequence)]
             if not self._pays(chains, active, spent):
                 break
+        for sequence, chain in looked_up.items():
+            if chain and chain[0].chance > chains[sequence][0].chance:
+                chains[sequence] = chain
         return spent
 
     def _pays(self, chains: dict[Sequence, list[Guess]], active: list[Sequence], spent: float) -> bool:
