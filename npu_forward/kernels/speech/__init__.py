@@ -1,0 +1,1 @@
+"""Whisper's host steps. Its launches and its attention are those of every other model."""

@@ -1,0 +1,1 @@
+"""Speech to text with Whisper, on the launches and the attention kernel of the text models."""

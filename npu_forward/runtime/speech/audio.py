@@ -1,0 +1,103 @@
+"""From a recording in any format to mono samples at 16 kHz, a few seconds at a time."""
+
+import itertools
+import os
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import InputError
+from npu_forward.log import logger
+from npu_forward.runtime.speech.config import SAMPLE_RATE
+
+Samples = NDArray[np.float32]
+Audio = str | os.PathLike[str] | IO[bytes] | NDArray[np.floating]
+
+_CHUNK = 5 * SAMPLE_RATE
+# A playlist or a reference movie names other files and addresses. With no protocol allowed, none is opened.
+_OWN_BYTES_ONLY = {"protocol_whitelist": "none"}
+
+
+class _Nameless:
+    """A file without its name, so that FFmpeg goes by the content and takes no name for a pattern or an address."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read, self.seekable, self.seek, self.tell = file.read, file.seekable, file.seek, file.tell
+
+
+def read_audio(audio: Audio) -> Generator[Samples]:
+    if isinstance(audio, np.ndarray):
+        yield from _read_array(audio)
+    elif isinstance(audio, str | os.PathLike):
+        try:
+            with Path(audio).expanduser().open("rb") as file:
+                yield from _read_file(file, os.fspath(audio))
+        except OSError as error:
+            raise InputError(f"cannot read {os.fspath(audio)}: {error.strerror}") from None
+    elif hasattr(audio, "read") and isinstance(audio.read(0), bytes):
+        yield from _read_file(audio, "the file")
+    else:
+        raise InputError("audio must be a path, a binary file object or an array of samples")
+
+
+def _read_array(samples: NDArray[np.floating]) -> Iterator[Samples]:
+    if samples.ndim != 1 or samples.dtype.kind != "f":
+        raise InputError(f"samples must be a one-dimensional array of floats: mono, at {SAMPLE_RATE} Hz")
+    for first in range(0, len(samples), _CHUNK):
+        chunk = samples[first : first + _CHUNK]
+        if not (np.abs(chunk) < 100).all():
+            raise InputError("samples must be finite, with full scale at 1")
+        yield chunk.astype(np.float32)
+
+
+def _read_file(file: IO[bytes], name: str) -> Iterator[Samples]:
+    try:
+        source: Any = _Nameless(file)
+        with av.open(source, "r", container_options=_OWN_BYTES_ONLY, metadata_errors="ignore") as container:
+            stream = container.streams.best("audio")
+            if stream is None:
+                raise InputError(f"{name} has no audio track")
+            yield from _lead_in(container, stream)
+            for frame in _resampled(_decoded(container, stream, name)):
+                yield frame.to_ndarray()[0] * np.float32(1 / 32768)
+    except av.FFmpegError as error:
+        raise InputError(f"{name} is not audio in a format that FFmpeg reads ({error.strerror})") from None
+
+
+def _lead_in(container: Any, stream: Any) -> Iterator[Samples]:
+    """Silence for as long as a video runs before its sound starts, so that times fit the picture."""
+    if stream.start_time is not None and container.start_time is not None:
+        delay = round((stream.start_time * stream.time_base - container.start_time / av.time_base) * SAMPLE_RATE)
+        for first in range(0, delay, _CHUNK):
+            yield np.zeros(min(_CHUNK, delay - first), np.float32)
+
+
+def _decoded(container: Any, stream: Any, name: str) -> Iterator[av.AudioFrame]:
+    """Like a player, this goes on past a damaged packet."""
+    sound, fault = 0, None
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError as error:
+            fault = error
+            continue
+        sound += len(frames)
+        yield from frames
+    if fault and not sound:
+        raise fault
+    if fault:
+        logger().warning(f"{name} is damaged; what could not be decoded is left out")
+
+
+def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """Joined recordings and broadcasts change their rate or their channels midway."""
+    for _, alike in itertools.groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.rate)):
+        resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE, frame_size=_CHUNK)
+        for frame in alike:
+            frame.pts = None
+            yield from resampler.resample(frame)
+        yield from resampler.resample(None)

@@ -1,0 +1,28 @@
+"""The options of one transcription."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from npu_forward.runtime.options import Options
+
+
+class TranscriptionOptions(Options):
+    language: str | None = None
+    """The spoken language, as a code such as `en` or an English name. Default: detected."""
+    task: Literal["transcribe", "translate"] = "transcribe"
+    """`translate` writes English."""
+    words: bool = False
+    """Find the start and the end of every word."""
+    prompt: str | None = None
+    """Text that seems to come before the recording, to suggest spellings and style."""
+    temperature: float = Field(default=0, ge=0, le=1)
+    """Of a window's first attempt. One that is repetitive or unlikely is tried again 0.2 higher, up to 1."""
+    no_fallback: bool = False
+    """Keep each window's first attempt."""
+    no_context: bool = False
+    """Do not show a window the text before it."""
+    seed: int = 0
+    """For attempts above temperature 0."""
+    max_seconds: float | None = Field(default=None, gt=0)
+    """Refuse a recording that is longer."""

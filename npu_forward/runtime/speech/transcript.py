@@ -1,0 +1,97 @@
+"""What a transcription gives, and the formats that it is written in. Times are in seconds."""
+
+import html
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, get_args
+
+from npu_forward.errors import InputError
+from npu_forward.runtime.speech.languages import NAMES
+
+Format = Literal["text", "json", "srt", "vtt"]
+
+
+@dataclass
+class Word:
+    word: str  # with the space before it, and with its punctuation
+    start: float
+    end: float
+    probability: float
+
+
+@dataclass
+class Segment:
+    seek: int  # where its window starts, in hundredths of a second
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    # These four describe its whole window.
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+    words: list[Word] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    language: str  # a code such as "en"
+    duration: float
+    segments: list[Segment]
+    task: str = "transcribe"
+    has_words: bool = False
+
+    @property
+    def words(self) -> list[Word]:
+        return [word for segment in self.segments for word in segment.words]
+
+    def as_json(self) -> dict[str, Any]:
+        """In the shape of OpenAI's `verbose_json`."""
+        segments = [
+            {"id": index} | {name: value for name, value in vars(segment).items() if name != "words"}
+            for index, segment in enumerate(self.segments)
+        ]
+        language = NAMES.get(self.language, self.language)
+        result = {"task": self.task, "language": language, "duration": self.duration, "text": self.text}
+        words = {"words": [asdict(word) | {"word": word.word.strip()} for word in self.words]}
+        return result | {"segments": segments} | (words if self.has_words else {})
+
+    def formatted(self, form: Format) -> str:
+        if form == "text":
+            return f"{self.text}\n" if self.text else ""
+        if form == "json":
+            return json.dumps(self.as_json(), ensure_ascii=False) + "\n"
+        if form == "srt":
+            return "".join(_srt_cue(number, segment) for number, segment in enumerate(self.segments, 1))
+        if form == "vtt":
+            return "WEBVTT\n\n" + "".join(map(_vtt_cue, self.segments))
+        raise InputError(f"the format {form!r} is not one of {', '.join(get_args(Format))}")
+
+
+def _clock(seconds: float, point: str) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"
+
+
+def _cue(segment: Segment, point: str, text: str) -> str:
+    """A blank line would end the cue, so its text is one line."""
+    return f"{_clock(segment.start, point)} --> {_clock(segment.end, point)}\n{' '.join(text.split())}\n\n"
+
+
+def _srt_cue(number: int, segment: Segment) -> str:
+    """SRT has no escapes, so an arrow in the text gets a dash that no parser takes for a timing line's."""
+    return f"{number}\n{_cue(segment, ',', segment.text.replace('-->', '—>'))}"
+
+
+def _vtt_cue(segment: Segment) -> str:
+    """Word times become timestamp tags, each of which must be later than the last and inside the cue."""
+    text, latest = "", segment.start
+    for word in segment.words:
+        spelling = word.word.lstrip()
+        text += word.word.removesuffix(spelling)
+        if latest < word.start < segment.end:
+            text, latest = f"{text}<{_clock(word.start, '.')}>", word.start
+        text += html.escape(spelling, quote=False)
+    return _cue(segment, ".", text or html.escape(segment.text, quote=False))

@@ -1,0 +1,78 @@
+"""npu-transcribe: one recording in, its text or its subtitles out."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from npu_forward.errors import InputError
+from npu_forward.log import logger
+from npu_forward.progress import track
+from npu_forward.runtime.speech.options import TranscriptionOptions
+from npu_forward.runtime.speech.transcript import Format
+from npu_forward.tools.command import DeviceLoading, LogFormat, ModelName, given, new_app, run_app
+
+app = new_app("npu-transcribe", "Turn speech into text or subtitles with a local Whisper model.")
+_TICKS = 1000
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[float, float], None]]:
+    ticks, shown = track(range(_TICKS), "transcribing"), 0
+
+    def show(done: float, total: float) -> None:
+        nonlocal shown
+        due = 1 + int(done / total * _TICKS) if total else 1
+        shown += len(list(islice(ticks, due - shown)))
+
+    try:
+        yield show
+    finally:
+        list(ticks if shown else ())  # takes the bar down
+
+
+@app.default
+def transcribe(
+    audio: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    model: ModelName,
+    form: Annotated[Format, Parameter(name=["--format", "-f"])] = "text",
+    log_format: LogFormat = "text",
+    transcription: Annotated[TranscriptionOptions | None, Parameter(name="*", group=Group("Transcribing"))] = None,
+    loading: DeviceLoading = None,
+) -> None:
+    """
+    Parameters
+    ----------
+    audio
+        An audio or video file, or - for standard input.
+    form
+        json has the shape of OpenAI's verbose_json. With --words, json and vtt carry the time of every word.
+    """
+    if audio == "-" and sys.stdin.isatty():
+        raise InputError("give a file, or pipe a recording to standard input")
+    if audio != "-" and not Path(audio).expanduser().exists():  # before a model is downloaded for nothing
+        raise InputError(f"cannot read {audio}: there is no such file")
+    from npu_forward.runtime.speech.transcriber import Transcriber
+
+    with Transcriber.load(model, **given(loading)) as transcriber, _progress_bar() as show:
+        started = time.perf_counter()
+        source = sys.stdin.buffer if audio == "-" else audio
+        transcript = transcriber.transcribe(source, progress=show, **given(transcription))
+    sys.stdout.buffer.write(transcript.formatted(form).encode())
+    found = f"language: {transcript.language}" if transcript.segments else "no speech found"
+    logger().info(f"{transcript.duration:.1f} s of audio in {time.perf_counter() - started:.2f} s; {found}")
+
+
+def main() -> None:
+    run_app(app)
+
+
+if __name__ == "__main__":
+    main()
