@@ -7,8 +7,18 @@ from npu_forward.errors import BatchCheckError, ForwardError, InputError, Launch
 
 if TYPE_CHECKING:
     from npu_forward.runtime.engine import Completion, Engine
+    from npu_forward.runtime.speech.transcriber import Transcriber
 
-__all__ = ["BatchCheckError", "Completion", "Engine", "ForwardError", "InputError", "LaunchError", "ModelError"]
+__all__ = [
+    "BatchCheckError",
+    "Completion",
+    "Engine",
+    "ForwardError",
+    "InputError",
+    "LaunchError",
+    "ModelError",
+    "Transcriber",
+]
 
 # Loaded on first use, so that `--help` does not wait for Numba.
 _MODULES = {"Completion": "runtime.engine", "Engine": "runtime.engine", "Transcriber": "runtime.speech.transcriber"}

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeAlias, TypeVar, cast
 
+import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
@@ -111,7 +112,10 @@ def _sources_digest(module: str) -> str:
 
 
 @functools.cache
-def _announce_compiling() -> None:
+def _prepare_to_compile() -> None:
+    # Kernels' loops are as wide as they should be. LLVM would unroll them again at each level of inlining.
+    llvmlite.binding.set_option("npu-forward", "--unroll-runtime=false")
+    llvmlite.binding.set_option("npu-forward", "--unroll-allow-partial=false")
     logger().info("compiling kernels for this CPU; this happens once and takes up to a minute")
 
 
@@ -141,7 +145,7 @@ def entry_point(function: Any, description: Hashable) -> Any:
         except OSError as error:
             raise ForwardError(f"cannot keep compiled kernels ({error}); set NPU_FORWARD_HOME") from None
         if not any(folder.glob(f"*/*{name}*")):
-            _announce_compiling()
+            _prepare_to_compile()
         numba.config.CACHE_DIR = str(folder)
         try:
             return numba.cfunc(signature, cache=True, **_OPTIONS)(entry)

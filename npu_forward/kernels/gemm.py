@@ -1,4 +1,4 @@
-"""The launch on CPU cores. A task is one panel of one matrix against all the rows of that matrix's group."""
+"""The launch on CPU cores. Its unit of work is one panel of weights against a band of rows."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from npu_forward.kernels.compiler import Pointer, compiled
 from npu_forward.kernels.program import Step, count
 from npu_forward.kernels.vector.dots import BYTE_OFFSET, HAS_WIDE_REGISTERS, accumulate, look_up, tile_of
-from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, prefetch, store_rows
+from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, prefetch, prefetch_to_write, store_rows
 from npu_forward.kernels.weights import GROUP, PANEL, Weights
 
 # The largest tile of sums that leaves registers for the operands.
@@ -59,6 +59,9 @@ class _Operands(NamedTuple):
 @compiled
 def _multiply_tile(tile: Any, at: _Operands, levels: Pointer) -> None:
     activations, weights, upcoming = at.activations, at.weights, at.upcoming
+    for row in range(len(tile)):
+        for column in range(0, _TILE_COLUMNS, CACHE_LINE // 4):
+            prefetch_to_write(at.sums + row * at.outputs + column)
     for _ in range(at.stripes):
         prefetch(upcoming)
         if at.pace > CACHE_LINE:
@@ -121,15 +124,15 @@ def _multiply_panel(launch: _Arguments, levels: Pointer, matrix: int, panel: int
 
 @compiled
 def multiply(task: int, _scratch: Pointer, groups: Pointer, launch: _Arguments, levels: Pointer) -> None:
-    """Many rows are cut into bands, and a task takes as many panels of one band as there are bands.
+    """A group has two tasks for each panel. Many rows are cut into bands, and the tasks go through band by band.
 
     A thread then multiplies the rows that its host steps wrote and will read, and they stay in its own cache.
     """
     panels = launch.outputs // PANEL
-    group, task = divmod(task, panels)
+    group, task = divmod(task, 2 * panels)
     matrix, first_row, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
     bands = 1 if rows < _ROWS_FOR_BANDS else 2 * max(rows // _ROWS_OF_TWO_BANDS, 1)
-    for piece in range(task * bands, (task + 1) * bands):
+    for piece in range(task * bands // 2, (task + 1) * bands // 2):
         band, panel = divmod(piece, panels)
         top, bottom = first_row + rows * band // bands, first_row + rows * (band + 1) // bands
         _multiply_panel(launch, levels, matrix, panel, top, bottom)
@@ -151,6 +154,6 @@ class Launch(Step):
             _Arguments(activations, weights.panels, weights.column_sums, sums, *sizes),
             weights.levels,
             over=groups.count,
-            times=weights.outputs // PANEL,
+            times=2 * weights.outputs // PANEL,
             streams=weights.panels if len(weights.panels) == 1 else None,
         )

@@ -20,7 +20,7 @@ from npu_forward.kernels.vector.lanes import (
     multiply_add,
     round_to,
 )
-from npu_forward.kernels.vector.memory import load, load_wide, store
+from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, prefetch, prefetch_to_write, store
 from npu_forward.kernels.vector.types import LANES, Vector
 from npu_forward.kernels.weights import PANEL
 
@@ -56,6 +56,7 @@ class Output(NamedTuple):
 def read_output(output: Output, row: int, column: int, matrix: int = 0) -> Vector:
     """`LANES` floats of the projection's result: the epilogue that every backend shares."""
     sums = convert(np.float32, load(output.sums + row * output.width + column))
+    prefetch(output.sums + (row + 1) * output.width + column)
     channel = matrix * output.width + column
     return multiply_add(
         sums * output.row_scales[row], load(output.column_scales + channel), load(output.bias + channel)
@@ -69,30 +70,57 @@ def _hadamard(values: Pointer, rotation: Rotation) -> None:
         block = butterfly(butterfly(butterfly(block, 1), 2), 4)
         store(values + at, butterfly(butterfly(butterfly(block, 8), 16), 32))
     distance = PANEL
-    while distance * rotation.parts < rotation.width:
+    while 4 * distance * rotation.parts <= rotation.width:  # two stages for each trip through memory
+        for quarter in range(0, rotation.width // 4, PANEL):
+            first = values + quarter + 3 * (quarter & -distance)
+            a, b = load_wide(first, PANEL), load_wide(first + distance, PANEL)
+            c, d = load_wide(first + 2 * distance, PANEL), load_wide(first + 3 * distance, PANEL)
+            a, b, c, d = a + b, a - b, c + d, c - d
+            store(first, a + c)
+            store(first + distance, b + d)
+            store(first + 2 * distance, a - c)
+            store(first + 3 * distance, b - d)
+        distance *= 4
+    if distance * rotation.parts < rotation.width:
         for half in range(0, rotation.width // 2, PANEL):
-            pair = values + half + (half & -distance)
-            low, high = load_wide(pair, PANEL), load_wide(pair + distance, PANEL)
-            store(pair, low + high)
-            store(pair + distance, low - high)
-        distance *= 2
+            first = values + half + (half & -distance)
+            a, b = load_wide(first, PANEL), load_wide(first + distance, PANEL)
+            store(first, a + b)
+            store(first + distance, a - b)
+
+
+@compiled
+def _mix(values: Pointer, rotated: Pointer, rotation: Rotation, part_width: int) -> Vector:
+    """Mix one block of every part, three results at a time. Past the last part, the last is done again."""
+    parts, largest = rotation.parts, full_wide(0.0, PANEL)
+    for first in range(0, parts, 3):
+        second, third = min(first + 1, parts - 1), min(first + 2, parts - 1)
+        a = b = c = full_wide(0.0, PANEL)
+        for source in range(parts):
+            block = load_wide(values + source * part_width, PANEL)
+            a = multiply_add(block, rotation.mix[first * parts + source], a)
+            b = multiply_add(block, rotation.mix[second * parts + source], b)
+            c = multiply_add(block, rotation.mix[third * parts + source], c)
+        store(rotated + first * part_width, a)
+        store(rotated + second * part_width, b)
+        store(rotated + third * part_width, c)
+        largest = maximum(maximum(largest, absolute(a)), maximum(absolute(b), absolute(c)))
+    return largest
 
 
 @compiled
 def rotate(values: Pointer, rotated: Pointer, rotation: Rotation) -> float:
-    """Rotate a row into `rotated`, destroying `values`, and return its largest magnitude."""
+    """Rotate a row into `rotated`, which may be `values` if there is one part. Returns its largest magnitude."""
     _hadamard(values, rotation)
-    part_width = rotation.width // rotation.parts
+    part_width = rotation.width & -rotation.width
     largest = full_wide(0.0, PANEL)
-    for part in range(rotation.parts):
-        factors = rotation.mix + part * rotation.parts
-        for block in range(part_width // PANEL):
-            mixed = full_wide(0.0, PANEL)
-            for source in range(rotation.parts):
-                values_there = load_wide(values + source * part_width + block * PANEL, PANEL)
-                mixed = multiply_add(values_there, factors[source], mixed)
-            store(rotated + part * part_width + block * PANEL, mixed)
-            largest = maximum(largest, absolute(mixed))
+    for at in range(0, part_width, PANEL):
+        if rotation.parts == 1:
+            block = load_wide(values + at, PANEL) * rotation.mix[0]
+            store(rotated + at, block)
+            largest = maximum(largest, absolute(block))
+        else:
+            largest = maximum(largest, _mix(values + at, rotated + at, rotation, part_width))
     peak: float = lane_max(largest)
     return peak
 
@@ -104,12 +132,14 @@ def write_input(target: Input, row: int, values: Pointer) -> None:
     if target.shows_floats:
         for at in range(0, width, LANES):
             store(target.floats + row * width + at, load(values + at))
-    rotated = values + width
+    for at in range(0, 2 * width, CACHE_LINE):  # this row and the next: every core read them in the last launch
+        prefetch_to_write(target.codes + row * width + at)
+    rotated = values if target.rotation.parts == 1 else values + width
     scale = np.float32(max(rotate(values, rotated, target.rotation), 1e-30) / 127)
     target.scales[row] = scale
     inverse = np.float32(1) / scale
-    for at in range(0, width, LANES):
-        store(target.codes + row * width + at, round_to(np.int8, load(rotated + at) * inverse))
+    for at in range(0, width, PANEL):
+        store(target.codes + row * width + at, round_to(np.int8, load_wide(rotated + at, PANEL) * inverse))
 
 
 @compiled

@@ -32,7 +32,7 @@ from npu_forward.kernels.vector.memory import CACHE_LINE, pointer_to, prefetch
 SCRATCH_FLOATS = 1 << 19
 MAX_THREADS = 256
 _MAX_STEPS = 4096  # of one walk
-_LINE = CACHE_LINE // 8  # counters sit a cache line apart
+_LINE = 2 * CACHE_LINE // 8  # counters sit two cache lines apart, since cores fetch lines in pairs
 _SPINS_BEFORE_YIELDING = 512
 _SPINS_BEFORE_SLEEPING = 8192  # a few milliseconds: longer than the gap between two passes
 _WARM_BYTES = 256 << 10  # of the next stream, that a waiting thread may pull into its cache

@@ -1,5 +1,6 @@
 """Moving vectors to and from memory. No address needs to be aligned."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -108,13 +109,14 @@ def address_of(_typing: Any, pointer: Any) -> Any:
     return types.int64(pointer), generate
 
 
-@primitive
-def prefetch(_typing: Any, pointer: Any) -> Any:
-    """Start reading a cache line. Any address is safe."""
-
+def _prefetcher(for_writing: bool, locality: int) -> Callable[..., Any]:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        address = builder.bitcast(values[0], I8.as_pointer())
-        for_reading, into_second_level, data = I32(0), I32(2), I32(1)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_second_level, data)
+        address, data = builder.bitcast(values[0], I8.as_pointer()), I32(1)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(int(for_writing)), I32(locality), data)
 
-    return types.void(pointer), generate
+    return primitive(lambda _typing, pointer: (types.void(pointer), generate))
+
+
+# Any address is safe for both.
+prefetch = _prefetcher(for_writing=False, locality=2)  # starts reading a line into the second-level cache
+prefetch_to_write = _prefetcher(for_writing=True, locality=3)  # starts taking a line from other cores
