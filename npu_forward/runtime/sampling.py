@@ -13,7 +13,7 @@ from npu_forward.errors import ModelError
 from npu_forward.runtime.options import GenerationOptions
 
 Floats = NDArray[np.float32]
-_STRETCH = 256  # weights that are added up together before a draw looks inside
+_STRETCH = 256  # tokens that are summed up together before a search looks inside
 
 
 class Logprobs(NamedTuple):
@@ -32,7 +32,15 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
     """Indices of the `count` largest values, ascending. Ties go to the lower index."""
     if count >= len(values):
         return np.arange(len(values))
-    return _down_to(values, np.partition(values, -count)[-count], count)
+    # At least `count` values reach the count-th highest of the stretches' peaks, and usually few more do.
+    peaks = np.maximum.reduceat(values, _stretches(values))
+    candidates = np.flatnonzero(values >= (np.partition(peaks, -count)[-count] if count <= len(peaks) else -np.inf))
+    kept = values[candidates]
+    return candidates[_down_to(kept, np.partition(kept, -count)[-count], count)]
+
+
+def _stretches(values: Floats) -> NDArray[np.intp]:
+    return np.arange(0, len(values), _STRETCH)
 
 
 def _down_to(values: Floats, least: np.float32, count: int) -> NDArray[np.intp]:
@@ -44,7 +52,8 @@ def _down_to(values: Floats, least: np.float32, count: int) -> NDArray[np.intp]:
 
 def logprobs_of(logits: Floats, token: int, top: int) -> Logprobs:
     peak = logits.max()
-    normaliser = float(peak) + float(np.log(np.exp(logits - peak).sum()))
+    shifted = logits - peak
+    normaliser = float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
     ids = largest(logits, top).tolist() if top else []
     ranked = sorted(((index, float(logits[index]) - normaliser) for index in ids), key=lambda pair: -pair[1])
     return Logprobs(float(logits[token]) - normaliser, ranked)
@@ -52,9 +61,12 @@ def logprobs_of(logits: Floats, token: int, top: int) -> Logprobs:
 
 def _nucleus(weights: Floats, top_p: float) -> NDArray[np.intp]:
     total = float(weights.sum())
-    # All weights below this floor together hold less than what top-p leaves out, so they need no sorting.
-    candidates = np.flatnonzero(weights >= min((1 - top_p) * total / len(weights), 1))
-    values = weights[candidates]
+    # Only weights above a floor are sorted. Those below the last one cannot add up to what top-p leaves out.
+    for floor in (1e-3, min((1 - top_p) * total / len(weights), 1)):
+        candidates = np.flatnonzero(weights >= floor)
+        values = weights[candidates]
+        if values.sum(dtype=np.float64) > top_p * total:
+            break
     falling = np.sort(values)[::-1]
     count = min(int(np.cumsum(falling, dtype=np.float64).searchsorted(top_p * total)) + 1, len(falling))
     return candidates[_down_to(values, falling[count - 1], count)]
@@ -81,7 +93,7 @@ def draw(logits: Floats, options: GenerationOptions, share: float) -> int:
         ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
     if options.min_p:
         weights *= weights >= options.min_p
-    stretch, share = _pick(np.add.reduceat(weights, np.arange(0, len(weights), _STRETCH)), share)
+    stretch, share = _pick(np.add.reduceat(weights, _stretches(weights)), share)
     index = stretch * _STRETCH + _pick(weights[stretch * _STRETCH :][:_STRETCH], share)[0]
     return index if ids is None else int(ids[index])
 
