@@ -1,4 +1,4 @@
-"""The step between the fused Q/K/V launch and attention: rotary positions, then the cache."""
+"""The step between the fused Q/K/V launch and attention: head norms, rotary positions, then the cache."""
 
 import math
 from typing import NamedTuple
@@ -6,8 +6,9 @@ from typing import NamedTuple
 from npu_forward.kernels.attention.pages import Layer
 from npu_forward.kernels.attention.store import put_key_value, put_query
 from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.host import Norm, rms_norm
 from npu_forward.kernels.projection import Output, read_output
-from npu_forward.kernels.vector.memory import load_first, store, store_first
+from npu_forward.kernels.vector.memory import load, load_first, store, store_first
 from npu_forward.kernels.vector.types import LANES
 
 
@@ -41,13 +42,27 @@ def _turn(head: Pointer, row: int, rotary: Rotary) -> None:
 
 
 @compiled
-def place_row(row: int, scratch: Pointer, qkv: Output, rotary: Rotary, layer: Layer) -> None:
+def _norm_head(head: Pointer, norm: Norm, spare: Pointer) -> None:
+    """The next head follows at once, so this one is normed in a padded copy."""
+    for at in range(0, norm.width, LANES):
+        store(spare + at, load_first(head + at, norm.width - at))
+    rms_norm(spare, spare, norm, norm.width)
+    for at in range(0, norm.width, LANES):
+        store_first(head + at, load(spare + at), norm.width - at)
+
+
+@compiled
+def place_row(
+    row: int, scratch: Pointer, qkv: Output, query_norm: Norm, key_norm: Norm, rotary: Rotary, layer: Layer
+) -> None:
     """The launch's columns are the query heads, the key heads and the value heads, without gaps."""
     for at in range(0, qkv.width, LANES):
         store(scratch + at, read_output(qkv, row, at))
     shape, spare = layer.shape, scratch + qkv.width
     heads = shape.kv_heads * shape.group
     for head in range(heads + shape.kv_heads):
+        if query_norm.width:
+            _norm_head(scratch + head * shape.size, query_norm if head < heads else key_norm, spare)
         _turn(scratch + head * shape.size, row, rotary)
     for head in range(heads):
         put_query(layer, row, head, scratch + head * shape.size)

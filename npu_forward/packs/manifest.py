@@ -11,8 +11,9 @@ from npu_forward.kernels.contract import STANDARD_FAMILIES, KernelFamily
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+BUILT_IN = "built-in"
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # never a path out of the pack
-WeightType = Literal["int8"]
+WeightType = Literal["int8", "int4"]
 
 
 class _Strict(BaseModel):
@@ -34,11 +35,17 @@ class Family(_Strict):
     physical_rows: PositiveInt
 
 
+class Calibration(_Strict):
+    text: str  # `BUILT_IN`, or the SHA-256 of the user's text
+    tokens: int
+
+
 class Manifest(_Strict):
     format: Literal["npu-forward-pack"] = "npu-forward-pack"
     format_version: int = FORMAT_VERSION
     source: Source
     weights: WeightType
+    calibration: Calibration | None = None
     tile_order: Literal["n64-k4"] = "n64-k4"
     kernel_families: list[Family] = Field(
         default=[Family(rows=family.rows, physical_rows=family.physical_rows) for family in STANDARD_FAMILIES],
@@ -62,7 +69,7 @@ class Manifest(_Strict):
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise ModelError(f"{path} does not hold a JSON object")

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from npu_forward.progress import track
 
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+LEVELS = 16  # of a 4-bit code
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,60 @@ def rotation_parts(width: int) -> int:
 
 
 def rotation_of(channel_scales: NDArray[Any], mix: NDArray[Any]) -> Rotation:
-    width, parts = len(channel_scales), len(mix)
+    width, parts = channel_scales.shape[-1], len(mix)
     normalised_mix = mix / math.sqrt(width // parts)
     return Rotation(channel_scales.astype(np.float32), normalised_mix.astype(np.float32), parts, width)
 
 
-class Pack:
+class Tensors:
+    """A pack's tensors, or some that are on their way into one."""
+
+    def __init__(self, origin: str) -> None:
+        self._origin = origin
+        self.tensors: dict[str, NDArray[Any]] = {}
+
+    def add_tensors(self, tensors: Mapping[str, NDArray[Any]]) -> None:
+        self.tensors |= tensors
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: Any = None) -> NDArray[Any]:
+        """Kernels do not check bounds, so nothing reaches them without having its shape checked here."""
+        if name not in self.tensors:
+            raise ModelError(f"{self._origin} has no tensor {name}; import the model again")
+        tensor = self.tensors[name]
+        if tensor.shape != shape or (dtype is not None and tensor.dtype != dtype):
+            raise ModelError(f"{name} in {self._origin} does not fit the model's config; import the model again")
+        return tensor
+
+    def vector(self, name: str, width: int) -> NDArray[np.float32]:
+        """Floats, followed by zeros up to a whole panel."""
+        return self.tensor(name, (round_up(width, PANEL),), np.float32)
+
+    def projection(
+        self, name: str, inputs: int, outputs: int, matrices: int = 1, own_inputs: bool = False
+    ) -> Projection:
+        """With `own_inputs`, each matrix has a row of its own in the rotation's channel scales."""
+        inputs, outputs = round_up(inputs, PANEL), round_up(outputs, PANEL)
+        levels = self.tensor(f"{name}.levels", (LEVELS,), np.int8) if f"{name}.levels" in self.tensors else None
+        stripes = inputs // GROUP // (1 if levels is None else 2)
+        panels = self.tensor(f"{name}.panels", (matrices, outputs // PANEL, stripes, PANEL, GROUP), np.int8)
+        column_sums = self.tensor(f"{name}.column_sums", (matrices, outputs), np.int32)
+        smoothing = self.tensor(f"{name}.smoothing", (matrices, inputs) if own_inputs else (inputs,), np.float32)
+        mix = self.tensor(f"{name}.mix", (rotation_parts(inputs),) * 2, np.float32)
+        return Projection(
+            Weights(name, panels, column_sums, levels),
+            rotation_of(self.vector(f"{name}.signs", inputs) / smoothing, mix),
+            scales=self.tensor(f"{name}.scales", (matrices, outputs), np.float32),
+            bias=self.tensor(f"{name}.bias", (matrices, outputs), np.float32),
+        )
+
+
+class Pack(Tensors):
     """Opening maps the weights and checks every file's size. `verify` reads them."""
 
     def __init__(self, folder: Path) -> None:
+        super().__init__(str(folder))
         self.folder = folder
         self.manifest = read_manifest(folder)
-        self.tensors: dict[str, NDArray[Any]] = {}
         for name, entry in self.manifest.files.items():
             path = folder / name
             if not path.is_file():
@@ -55,7 +99,7 @@ class Pack:
                 fault = "truncated" if size < entry.size else "damaged"
                 raise ModelError(f"{path} is {fault} ({size} bytes, not {entry.size}); import the model again")
             if path.suffix == ".safetensors":
-                self.tensors |= map_tensors(path)
+                self.add_tensors(map_tensors(path))
 
     def verify(self) -> None:
         for name, entry in track(list(self.manifest.files.items()), "verifying"):
@@ -65,29 +109,3 @@ class Pack:
 
     def text(self, name: str) -> str | None:
         return (self.folder / name).read_text("utf-8") if name in self.manifest.files else None
-
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: Any = None) -> NDArray[Any]:
-        """Kernels do not check bounds, so nothing reaches them without having its shape checked here."""
-        if name not in self.tensors:
-            raise ModelError(f"{self.folder} has no tensor {name}; import the model again")
-        tensor = self.tensors[name]
-        if tensor.shape != shape or (dtype is not None and tensor.dtype != dtype):
-            raise ModelError(f"{name} in {self.folder} does not fit the model's config; import the model again")
-        return tensor
-
-    def vector(self, name: str, width: int) -> NDArray[np.float32]:
-        """Floats, followed by zeros up to a whole panel."""
-        return self.tensor(name, (round_up(width, PANEL),), np.float32)
-
-    def projection(self, name: str, inputs: int, outputs: int, matrices: int = 1) -> Projection:
-        inputs, outputs = round_up(inputs, PANEL), round_up(outputs, PANEL)
-        panels = self.tensor(f"{name}.panels", (matrices, outputs // PANEL, inputs // GROUP, PANEL, GROUP), np.int8)
-        column_sums = self.tensor(f"{name}.column_sums", (matrices, outputs), np.int32)
-        signs, smoothing = self.vector(f"{name}.signs", inputs), self.vector(f"{name}.smoothing", inputs)
-        mix = self.tensor(f"{name}.mix", (rotation_parts(inputs),) * 2, np.float32)
-        return Projection(
-            Weights(name, panels, column_sums),
-            rotation_of(signs / smoothing, mix),
-            scales=self.tensor(f"{name}.scales", (matrices, outputs), np.float32),
-            bias=self.tensor(f"{name}.bias", (matrices, outputs), np.float32),
-        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,30 +12,45 @@ from npu_forward.kernels.buffers import padded, round_up
 from npu_forward.kernels.team import Team
 from npu_forward.kernels.weights import PANEL
 from npu_forward.packs.checkpoint import Checkpoint
-from npu_forward.packs.quantiser import quantise_projection
+from npu_forward.packs.quantiser import Quantiser
+from npu_forward.packs.statistics import InputStatistics
 from npu_forward.packs.writer import PackWriter
 from npu_forward.progress import track
 
-_BLOCK_FLOATS = 1 << 20
+_BLOCK_FLOATS = 1 << 19
 Shapes = dict[str, tuple[int, ...]]
 
 
-def _row_slices(rows: int, width: int) -> list[slice]:
-    step = round_up(max(_BLOCK_FLOATS // width, 1), PANEL)
+class Recipe(Protocol):
+    def shapes(self) -> Shapes:
+        """The checkpoint's tensors that it reads."""
+
+    def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team, /) -> None: ...
+
+
+def _row_slices(rows: int, width: int, multiple: int = PANEL) -> list[slice]:
+    step = round_up(max(_BLOCK_FLOATS // width, 1), multiple)
     return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 
 @dataclass(frozen=True)
 class VectorRecipe:
+    """Floats that stay floats, with zeros after each row up to a whole panel."""
+
     name: str
     source: str
     width: int
+    offset: float = 0  # added to every value
+    rows: int | None = None  # None for a lone vector
 
     def shapes(self) -> Shapes:
-        return {self.source: (self.width,)}
+        return {self.source: (self.width,) if self.rows is None else (self.rows, self.width)}
 
-    def write(self, checkpoint: Checkpoint, writer: PackWriter, _team: Team) -> None:
-        writer.add_tensors({self.name: padded(checkpoint.floats(self.source), PANEL)})
+    def tensors(self, checkpoint: Checkpoint, _team: Team) -> dict[str, NDArray[Any]]:
+        return {self.name: padded(checkpoint.floats(self.source) + np.float32(self.offset), PANEL)}
+
+    def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team) -> None:
+        writer.add_tensors(self.tensors(checkpoint, team))
 
 
 @dataclass(frozen=True)
@@ -50,39 +66,74 @@ class TableRecipe:
         return {self.source: (self.rows, self.width)}
 
     def write(self, checkpoint: Checkpoint, writer: PackWriter, _team: Team) -> None:
+        table = np.empty((self.rows, self.width), checkpoint.stored(self.source, slice(1)).dtype)
         for rows in _row_slices(self.rows, self.width):
-            checkpoint.floats(self.source, rows)  # refuses NaN
+            table[rows] = checkpoint.floats(self.source, rows)
         writer.end_shard()
-        writer.add_tensors({self.name: checkpoint.stored(self.source)})
+        writer.add_tensors({self.name: table})
         writer.end_shard()
 
 
 @dataclass(frozen=True)
 class ProjectionRecipe:
-    """Linear layers with one input, fused along their outputs."""
+    """Linear layers with one input, fused along their outputs. For experts, a stack of such matrices."""
 
     name: str
     inputs: int
-    layers: dict[str, int]  # the checkpoint's name, without ".weight", and the number of outputs
+    layers: dict[str, int]  # the checkpoint's name, without ".weight" and with {} for the expert, and its outputs
     has_bias: bool = False
     aligned: bool = False  # whether each layer starts on a panel of its own
+    matrices: int = 1
+    own_inputs: bool = False  # whether each matrix has an input of its own, and so its own statistics
 
     def shapes(self) -> Shapes:
-        weights: Shapes = {f"{layer}.weight": (rows, self.inputs) for layer, rows in self.layers.items()}
-        return weights | {f"{layer}.bias": (rows,) for layer, rows in self.layers.items() if self.has_bias}
+        layers = [layer for matrix in range(self.matrices) for layer in self._layers(matrix).items()]
+        weights: Shapes = {f"{layer}.weight": (rows, self.inputs) for layer, rows in layers}
+        return weights | {f"{layer}.bias": (rows,) for layer, rows in layers if self.has_bias}
+
+    def new_statistics(self, keeps_rows: bool) -> list[InputStatistics]:
+        width = round_up(self.inputs, PANEL)
+        return [InputStatistics(width, keeps_rows) for _ in range(self.matrices if self.own_inputs else 1)]
+
+    def tensors(
+        self,
+        checkpoint: Checkpoint,
+        team: Team,
+        statistics: Sequence[InputStatistics] | None = None,
+        four_bits: bool = False,
+    ) -> dict[str, NDArray[Any]]:
+        multiple = PANEL if self.aligned else 1
+        shape = (sum(round_up(rows, multiple) for rows in self.layers.values()), self.inputs)
+        quantiser = Quantiser(team, self.name, shape, self.matrices, four_bits)
+        smoothings = []
+        for index, seen in enumerate(statistics or self.new_statistics(keeps_rows=False)):
+            matrices = [index] if self.own_inputs else range(self.matrices)
+            smoothings.append(seen.smoothing(lambda: self._column_squares(checkpoint, matrices)))  # noqa: B023
+            quantiser.prepare(smoothings[-1], seen.covariance(smoothings[-1]) if four_bits else None)
+            for matrix in matrices:
+                biases = [checkpoint.floats(f"{layer}.bias") for layer in self._layers(matrix) if self.has_bias]
+                bias = np.concatenate([padded(part, multiple) for part in biases]) if biases else None
+                quantiser.fill(
+                    matrix, self._blocks(checkpoint, matrix, PANEL * team.threads if four_bits else PANEL), bias
+                )
+        return quantiser.tensors(np.stack(smoothings) if self.own_inputs else smoothings[0])
 
     def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team) -> None:
-        multiple = PANEL if self.aligned else 1
-        bias = None
-        if self.has_bias:
-            bias = np.concatenate([padded(checkpoint.floats(f"{layer}.bias"), multiple) for layer in self.layers])
-        shape = (sum(round_up(rows, multiple) for rows in self.layers.values()), self.inputs)
-        writer.add_tensors(quantise_projection(team, self.name, self._blocks(checkpoint), shape, bias))
+        writer.add_tensors(self.tensors(checkpoint, team))
 
-    def _blocks(self, checkpoint: Checkpoint) -> Iterator[NDArray[np.float32]]:
+    def _layers(self, matrix: int) -> dict[str, int]:
+        return {layer.format(matrix): rows for layer, rows in self.layers.items()}
+
+    def _column_squares(self, checkpoint: Checkpoint, matrices: Sequence[int]) -> NDArray[np.float64]:
+        squares = np.zeros(self.inputs)
+        for block in (block for matrix in matrices for block in self._blocks(checkpoint, matrix, PANEL)):
+            squares += np.einsum("ij,ij->j", block, block)
+        return squares
+
+    def _blocks(self, checkpoint: Checkpoint, matrix: int, multiple: int) -> Iterator[NDArray[np.float32]]:
         carried = np.empty((0, self.inputs), np.float32)  # rows that do not fill a panel yet
-        for layer, outputs in self.layers.items():
-            for rows in _row_slices(outputs, self.inputs):
+        for layer, outputs in self._layers(matrix).items():
+            for rows in _row_slices(outputs, self.inputs, multiple):
                 block = checkpoint.floats(f"{layer}.weight", rows)
                 block = padded(block, PANEL, 0) if self.aligned else block
                 block = np.concatenate([carried, block]) if len(carried) else block
@@ -93,19 +144,20 @@ class ProjectionRecipe:
             yield carried
 
 
-Recipe = VectorRecipe | TableRecipe | ProjectionRecipe
-
-
-def convert(
-    checkpoint: Checkpoint, recipes: Sequence[Recipe], ignored: Sequence[str], writer: PackWriter, team: Team
-) -> None:
+def check_tensors(checkpoint: Checkpoint, recipes: Sequence[Recipe], ignored: Sequence[str]) -> None:
     """Refuses a checkpoint with a tensor that no recipe reads, unless its name ends in one of `ignored`."""
     shapes = {name: shape for recipe in recipes for name, shape in recipe.shapes().items()}
     for name, shape in shapes.items():
         checkpoint.check_shape(name, shape)
     if unknown := sorted(name for name in checkpoint.names - shapes.keys() if not name.endswith(tuple(ignored))):
-        raise ModelError(f"the checkpoint has a tensor that its architecture does not use: {unknown[0]}")
+        label = checkpoint.tensors[unknown[0]].label
+        raise ModelError(f"the checkpoint has a tensor that its architecture does not use: {label}")
+
+
+def convert(
+    checkpoint: Checkpoint, recipes: Sequence[Recipe], ignored: Sequence[str], writer: PackWriter, team: Team
+) -> None:
+    """Write a model's tensors without calibration."""
+    check_tensors(checkpoint, recipes, ignored)
     for recipe in track(recipes, "importing"):
         recipe.write(checkpoint, writer, team)
-    for name, text in checkpoint.texts().items():
-        writer.add_text(name, text)

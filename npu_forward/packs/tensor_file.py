@@ -17,14 +17,14 @@ from npu_forward.errors import ModelError
 from npu_forward.kernels.buffers import prefer_huge_pages
 
 _ALIGNMENT = 64
-_DTYPES: dict[str, np.dtype[Any]] = {
+DTYPES: dict[str, np.dtype[Any]] = {
     "I8": np.dtype(np.int8),
     "I32": np.dtype(np.int32),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def serialise(tensors: Mapping[str, NDArray[Any]]) -> Iterator[bytes | memoryview]:
@@ -50,7 +50,7 @@ def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
         start = 8 + int.from_bytes(memory[:8], "little")
         data = np.frombuffer(memory, np.uint8, offset=start)
         return {
-            name: data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            name: data[slice(*entry["data_offsets"])].view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
             for name, entry in json.loads(memory[8:start]).items()
             if name != "__metadata__"
         }

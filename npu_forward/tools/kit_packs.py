@@ -27,7 +27,8 @@ def import_(
     /,
     *,
     output: Annotated[Path | None, Parameter(alias="-o")] = None,
-    weights: Literal["int8"] = "int8",
+    weights: Literal["int8", "int4"] = "int8",
+    calibration: Path | None = None,
     log_format: LogFormat = "text",
 ) -> None:
     """Import a model, and print its pack's folder.
@@ -35,13 +36,17 @@ def import_(
     Parameters
     ----------
     model
-        A Hugging Face id or a checkpoint folder.
+        A Hugging Face id, a checkpoint folder, a .gguf file, or owner/name:file.gguf on the hub.
     output
         A new or empty folder for the pack. Default: the store.
+    weights
+        int4 is about half the size and decodes faster; it is less accurate, and takes longer to import.
+    calibration
+        A UTF-8 text like those that the model will meet. Default: built-in prose, code and chats.
     """
     from npu_forward.runtime.importer import import_model
 
-    print(import_model(model, weights, output))
+    print(import_model(model, weights, output, calibration))
 
 
 def list_(*, log_format: LogFormat = "text") -> None:

@@ -18,7 +18,7 @@ ROUTES = [
     {"backend": "emulate", "split": "0", "threads": 1},
     {"backend": "emulate", "split": "1"},
 ]
-MODELS = [{"family": family, "weights": weights} for family in tiny.CONFIGS for weights in ("int8",)]
+MODELS = [{"family": family, "weights": weights} for family in tiny.CONFIGS for weights in ("int8", "int4")]
 
 
 def name_of(options):

@@ -1,87 +1,150 @@
-"""A decoder's geometry and options, under Hugging Face's names, and the tensors that they imply."""
+"""A decoder's geometry and options, under Hugging Face's names."""
 
-from typing import Any, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from npu_forward.packs.recipe import ProjectionRecipe, Recipe, TableRecipe, VectorRecipe
+from npu_forward.runtime.families.rope import Rope
+
+_Count = Annotated[int, Field(gt=0, le=4096)]
 
 
-class Decoder(BaseModel, frozen=True):
+def _rope_parameters(config: dict[str, Any], kind: str) -> Any:
+    """For one kind of layer. Transformers 4 spreads them over the config; 5 keeps them together, at times by kind."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or config.get("default_rope", {})
+    if not isinstance(given, dict):
+        return given
+    is_local = kind == "sliding_attention" and "rope_local_base_freq" in config
+    if given.keys() & {"full_attention", "sliding_attention"}:
+        given = given.get(kind) or {}
+    elif is_local:
+        given = {}
+    if not isinstance(given, dict):
+        return given
+    length = config.get("max_position_embeddings", 2048)
+    rope_type = given.get("rope_type") or given.get("type") or "default"
+    return {
+        "rope_theta": config["rope_local_base_freq"] if is_local else config.get("rope_theta", 10_000),
+        "partial_rotary_factor": config.get("partial_rotary_factor", 1),
+        "original_max_position_embeddings": length,
+        **{key: value for key, value in given.items() if value is not None},
+        **{key: config[key] for key in ("original_max_position_embeddings", "head_dim") if key in config},
+        "max_position_embeddings": length,
+        "rope_type": config.get("rope_aliases", {}).get(str(rope_type), rope_type),
+    }
+
+
+class Decoder(BaseModel, frozen=True, allow_inf_nan=False):
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt
+    num_hidden_layers: _Count
+    num_attention_heads: _Count
+    num_key_value_heads: _Count
+    head_dim: _Count
     vocab_size: PositiveInt
     max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    rope_theta: PositiveFloat = 10_000
     tie_word_embeddings: bool = False
+
+    rms_norm_eps: PositiveFloat = 1e-6
+    norm_offset: float = 0  # a norm's weight is this plus what the checkpoint holds
+    branch_norms: bool = False  # whether a branch is normed again before it joins the residual stream
+    scales_embedding: bool = False  # by the root of the width
+    embedding_multiplier: PositiveFloat = 1
+    residual_multiplier: PositiveFloat = 1
+    logits_scaling: PositiveFloat = 1
+
+    rope_parameters: Rope
+    sliding_rope_parameters: Rope
     attention_bias: bool = False
     qkv_bias: bool = False
+    qk_norm: bool = False
+    sinks: bool = False
+    attention_multiplier: PositiveFloat | None = None
+    query_pre_attn_scalar: PositiveFloat | None = None
+    sliding_window: NonNegativeInt = 0
+    use_sliding_window: bool = True
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
+    sliding_window_pattern: PositiveInt | None = None  # without `layer_types`, every so many layers one is full
+    max_window_layers: NonNegativeInt = 0  # or else this many at the start are
+
+    hidden_act: Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = Field(
+        "silu", validation_alias=AliasChoices("hidden_act", "hidden_activation")
+    )
     mlp_bias: bool = False
+    swiglu_alpha: PositiveFloat = 1
+    swiglu_limit: PositiveFloat = math.inf
+    up_offset: float = 0
+
+    num_experts: int = Field(0, ge=0, le=4096, validation_alias=AliasChoices("num_local_experts", "num_experts"))
+    num_experts_per_tok: _Count = 1
+    moe_intermediate_size: PositiveInt | None = None
+    norm_topk_prob: bool = True  # whether the chosen experts' weights add up to 1
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
     # These change the maths, so any other value is refused.
-    hidden_act: Literal["silu"] = "silu"
-    use_sliding_window: Literal[False] = False
-    quantization_config: None = None
+    final_logit_softcapping: None = None
+    attn_logit_softcapping: None = None
+    use_bidirectional_attention: Literal[False] = False
 
     @model_validator(mode="before")
     @classmethod
     def _derive(cls, config: dict[str, Any]) -> dict[str, Any]:
-        config = {key: value for key, value in config.items() if value is not None}
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if (rope_type := rope.get("rope_type", rope.get("type", "default"))) != "default":
-            raise ValueError(f"the rope type {rope_type!r} is not supported")
-        if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-            raise ValueError("partial_rotary_factor is not supported")
         width, heads = config.get("hidden_size"), config.get("num_attention_heads")
         if isinstance(width, int) and isinstance(heads, int) and heads:
             config = {"num_key_value_heads": heads, "head_dim": width // heads} | config
-        return config | {key: value for key, value in rope.items() if key == "rope_theta"}
+        return config | {
+            "rope_parameters": _rope_parameters(config, "full_attention"),
+            "sliding_rope_parameters": _rope_parameters(config, "sliding_attention"),
+        }
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.num_attention_heads % self.num_key_value_heads or self.head_dim % 2:
-            raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+    def _check(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+        if len(self.layer_types) not in (0, self.num_hidden_layers):
+            raise ValueError("layer_types must have an entry for each of num_hidden_layers")
+        if 0 < self.num_experts < self.num_experts_per_tok:
+            raise ValueError("num_experts_per_tok is more than the number of experts")
         return self
 
     @property
     def windows(self) -> list[int]:
         """Each layer's sliding window, or 0."""
-        return [0] * self.num_hidden_layers
+        window = self.sliding_window if self.sliding_window < self.max_position_embeddings else 0
+        return [window if self._slides(layer) else 0 for layer in range(self.num_hidden_layers)]
 
-    def frequencies(self, context: int) -> NDArray[np.float64]:
-        return np.asarray(self.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim))
+    def rope(self, layer: int) -> Rope:
+        return self.sliding_rope_parameters if self._slides(layer) else self.rope_parameters
+
+    def experts(self, layer: int) -> int:
+        """0 for a dense layer."""
+        is_routed = layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
+        return self.num_experts if is_routed else 0
+
+    def inner_size(self, layer: int) -> int:
+        """Of the layer's feed-forward network, or of each of its experts."""
+        return (self.experts(layer) and self.moe_intermediate_size) or self.intermediate_size
 
     @property
-    def ignored_tensors(self) -> list[str]:
-        return ["rotary_emb.inv_freq", *(["lm_head.weight"] if self.tie_word_embeddings else [])]
+    def embedding_scale(self) -> float:
+        return math.sqrt(self.hidden_size) if self.scales_embedding else float(self.embedding_multiplier)
 
-    def recipes(self) -> list[Recipe]:
-        width = self.hidden_size
-        head = "model.embed_tokens" if self.tie_word_embeddings else "lm_head"
-        return [
-            TableRecipe("embedding", "model.embed_tokens.weight", self.vocab_size, width),
-            *(recipe for layer in range(self.num_hidden_layers) for recipe in self._layer_recipes(layer)),
-            VectorRecipe("final_norm", "model.norm.weight", width),
-            ProjectionRecipe("head", width, {head: self.vocab_size}),
-        ]
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or 1 / math.sqrt(self.query_pre_attn_scalar or self.head_dim)
 
-    def _layer_recipes(self, layer: int) -> list[Recipe]:
-        ours, theirs = f"layers.{layer}", f"model.layers.{layer}"
-        width, inner = self.hidden_size, self.intermediate_size
-        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        qkv = {f"{theirs}.self_attn.{part}_proj": rows for part, rows in (("q", queries), ("k", keys), ("v", keys))}
-        gate_up = {f"{theirs}.mlp.{part}_proj": inner for part in ("gate", "up")}
-        return [
-            VectorRecipe(f"{ours}.attn_norm", f"{theirs}.input_layernorm.weight", width),
-            ProjectionRecipe(f"{ours}.attn_qkv", width, qkv, self.attention_bias or self.qkv_bias),
-            ProjectionRecipe(f"{ours}.attn_out", queries, {f"{theirs}.self_attn.o_proj": width}, self.attention_bias),
-            VectorRecipe(f"{ours}.ffn_norm", f"{theirs}.post_attention_layernorm.weight", width),
-            ProjectionRecipe(f"{ours}.ffn_gate_up", width, gate_up, self.mlp_bias, aligned=True),
-            ProjectionRecipe(f"{ours}.ffn_down", inner, {f"{theirs}.mlp.down_proj": width}, self.mlp_bias),
-        ]
+    @property
+    def qkv_sizes(self) -> dict[str, int]:
+        keys = self.num_key_value_heads * self.head_dim
+        return {"q": self.num_attention_heads * self.head_dim, "k": keys, "v": keys}
+
+    def _slides(self, layer: int) -> bool:
+        if not self.use_sliding_window:
+            return False
+        if self.layer_types:
+            return self.layer_types[layer] == "sliding_attention"
+        if self.sliding_window_pattern:
+            return (layer + 1) % self.sliding_window_pattern != 0
+        return layer >= self.max_window_layers

@@ -1,0 +1,60 @@
+"""From a checkpoint on disk to a pack on disk."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from npu_forward.errors import InputError
+from npu_forward.kernels.team import Team
+from npu_forward.log import logger
+from npu_forward.machine import physical_cores
+from npu_forward.packs.checkpoint import Checkpoint
+from npu_forward.packs.checkpoint_folder import read_folder
+from npu_forward.packs.manifest import BUILT_IN, Calibration, Source
+from npu_forward.packs.writer import PackWriter, writing
+from npu_forward.runtime.calibration.convert import convert_decoder
+from npu_forward.runtime.calibration.passages import CalibrationText
+from npu_forward.runtime.families import describe
+from npu_forward.runtime.speech.config import is_speech
+
+
+def check_config(config: dict[str, Any]) -> None:
+    """Refuses what could not be imported, before its weights are downloaded."""
+    if not is_speech(config):
+        describe(config)
+
+
+def _convert(
+    checkpoint: Checkpoint, writer: PackWriter, team: Team, weights: str, text: CalibrationText
+) -> Calibration | None:
+    if is_speech(checkpoint.config):
+        if weights != "int8" or text.name != BUILT_IN:
+            raise InputError("speech models are imported as int8 only, and take no calibration text")
+        from npu_forward.runtime.speech.convert import convert_speech
+
+        convert_speech(checkpoint, writer, team)
+        return None
+    decoder = describe(checkpoint.config)
+    passages = text.passages(checkpoint, decoder.vocab_size, weights)
+    if not passages:
+        logger().warning("the model has no tokenizer.json, so its pack is not calibrated and takes only token ids")
+    convert_decoder(checkpoint, decoder, writer, team, passages, four_bits=weights == "int4")
+    return Calibration(text=text.name, tokens=sum(map(len, passages))) if passages else None
+
+
+def write_pack(path: Path, name: str, revision: str, weights: str, text: CalibrationText, folder: Path) -> None:
+    """`folder` must be locked."""
+    checkpoint = read_folder(path)
+    with writing(folder) as writer, closing(Team(physical_cores())) as team:
+        calibration = _convert(checkpoint, writer, team, weights, text)
+        for file, content in checkpoint.texts.items():
+            writer.add_text(file, content)
+        writer.finish(
+            source=Source(name=name, revision=revision),
+            weights=weights,
+            calibration=calibration,
+            config=checkpoint.config,
+            generation_config=checkpoint.generation_config,
+            special_tokens=checkpoint.special_tokens,
+        )
+    logger().info("imported", model=name, pack=str(folder))
