@@ -40,7 +40,7 @@ class LocalSource:
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
 
-    def fetch(self, _check: ConfigCheck) -> tuple[Path, str]:
+    def fetch(self, _check: ConfigCheck | None = None) -> tuple[Path, str]:
         """The checkpoint's folder or file, and its revision."""
         revision = self.known_revision()
         if revision is None:
@@ -63,7 +63,7 @@ class HubSource:
         reference = Path(HF_HUB_CACHE, f"models--{self._repository.replace('/', '--')}", "refs", "main")
         return reference.read_text().strip() if reference.is_file() else None
 
-    def fetch(self, check: ConfigCheck) -> tuple[Path, str]:
+    def fetch(self, check: ConfigCheck | None = None) -> tuple[Path, str]:
         """`check` sees the config before any weights are downloaded."""
         if file := self.name.partition(":")[2]:
             if not file.endswith(".gguf"):
@@ -75,7 +75,8 @@ class HubSource:
         folder = self._download(DESCRIPTIONS)
         if not any(folder.glob(f"*{CONFIG}")):
             raise ModelError(f"{self.name} has no {CONFIG}; for a GGUF file in it, write {self.name}:FILE.gguf")
-        check(read_config(folder))
+        if check:
+            check(read_config(folder))
         folder = self._download(DESCRIPTIONS + weight_names(folder))
         return folder, folder.name
 
