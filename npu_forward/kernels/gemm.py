@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 from npu_forward.kernels.compiler import Pointer, compiled
 from npu_forward.kernels.program import Step, count
 from npu_forward.kernels.vector.dots import BYTE_OFFSET, HAS_WIDE_REGISTERS, accumulate, look_up, tile_of
-from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, prefetch, prefetch_to_write, store_rows
+from npu_forward.kernels.vector.memory import (
+    CACHE_LINE,
+    load,
+    load_rows,
+    load_wide,
+    prefetch,
+    prefetch_to_write,
+    store_rows,
+)
 from npu_forward.kernels.weights import GROUP, PANEL, Weights
 
 # The largest tile of sums that leaves registers for the operands.
@@ -54,14 +62,18 @@ class _Operands(NamedTuple):
     stripes: int
     upcoming: Pointer  # weights to fetch meanwhile
     pace: int  # bytes of them per stripe
+    continues: bool  # whether `sums` holds the sums of earlier stripes
 
 
 @compiled
 def _multiply_tile(tile: Any, at: _Operands, levels: Pointer) -> None:
     activations, weights, upcoming = at.activations, at.weights, at.upcoming
-    for row in range(len(tile)):
-        for column in range(0, _TILE_COLUMNS, CACHE_LINE // 4):
-            prefetch_to_write(at.sums + row * at.outputs + column)
+    if at.continues:
+        tile = load_rows(at.sums, at.outputs, tile)
+    else:
+        for row in range(len(tile)):
+            for column in range(0, _TILE_COLUMNS, CACHE_LINE // 4):
+                prefetch_to_write(at.sums + row * at.outputs + column)
     for _ in range(at.stripes):
         prefetch(upcoming)
         if at.pace > CACHE_LINE:
@@ -100,26 +112,37 @@ def _multiply_rows(rows: int, start: Any, at: _Operands, levels: Pointer) -> Non
 
 
 @compiled
+def _slab_stripes(rows: int, stripes: int) -> int:
+    """A few tiles are bound by memory, and share a slab small enough to stay in the first-level cache."""
+    if rows > 32 or (rows <= _TILE_ROWS and _TILE_COLUMNS == PANEL):
+        return stripes
+    return 32 if rows <= 8 else 64
+
+
+@compiled
 def _multiply_panel(launch: _Arguments, levels: Pointer, matrix: int, panel: int, first_row: int, end_row: int) -> None:
+    """Memory and arithmetic overlap: a lone tile reads just ahead of itself, and several share the next slab."""
     inputs, outputs, stripes = launch.inputs, launch.outputs, launch.stripes
     first_column = matrix * outputs + panel * PANEL
-    weights = launch.panels + first_column * GROUP * stripes
-    # Memory and arithmetic overlap: a lone tile reads just ahead of itself, and several share the next panel.
     row_tiles = -(-(end_row - first_row) // _TILE_ROWS)
+    height, taller = divmod(end_row - first_row, row_tiles)  # the first `taller` tiles have one row more
     tiles = row_tiles * (PANEL // _TILE_COLUMNS)
-    upcoming = weights + (_READ_AHEAD if tiles == 1 else stripes * _STRIPE)
+    slab = _slab_stripes(end_row - first_row, stripes) if levels is None else stripes  # int4 is bound by arithmetic
     pace = -(-_STRIPE // tiles)
-    for column in range(0, PANEL, _TILE_COLUMNS):
-        start = load_wide(launch.column_sums + first_column + column, _TILE_COLUMNS) * -BYTE_OFFSET
-        row = first_row
-        for tiles_left in range(row_tiles, 0, -1):
-            height = (end_row - row) // tiles_left
-            sums = launch.sums + row * outputs + panel * PANEL + column
-            activations = launch.activations + row * inputs
-            at = _Operands(activations, weights + column * GROUP, sums, inputs, outputs, stripes, upcoming, pace)
-            _multiply_rows(height, start, at, levels)
-            row += height
-            upcoming += pace * stripes
+    for stripe in range(0, stripes, slab):
+        weights = launch.panels + first_column * GROUP * stripes + stripe * _STRIPE
+        slab_inputs = launch.activations + stripe * GROUP
+        depth = min(slab, stripes - stripe)
+        upcoming = weights + (_READ_AHEAD if tiles == 1 else slab * _STRIPE)
+        for column in range(0, PANEL, _TILE_COLUMNS):
+            start = load_wide(launch.column_sums + first_column + column, _TILE_COLUMNS) * -BYTE_OFFSET
+            for tile in range(row_tiles):
+                row = first_row + tile * height + min(tile, taller)
+                rows, columns = slab_inputs + row * inputs, weights + column * GROUP
+                sums = launch.sums + row * outputs + panel * PANEL + column
+                at = _Operands(rows, columns, sums, inputs, outputs, depth, upcoming, pace, stripe > 0)
+                _multiply_rows(height + (tile < taller), start, at, levels)
+                upcoming += pace * depth
 
 
 @compiled

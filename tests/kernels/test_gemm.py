@@ -38,10 +38,10 @@ def exact(activations, matrix):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_any_number_of_rows_is_exact(team, bits):
     random = np.random.RandomState(bits)
-    matrices, weights = random_weights(random, (1, 192, 128), bits)
+    matrices, weights = random_weights(random, (1, 192, 576), bits)
     assert (weights.untiled() == matrices[0]).all()
     for rows in [*range(1, 20), 63, 64, 65, 127, 128, 129, 256, 385, 1500]:
-        activations = random.randint(-127, 128, (rows, 128)).astype(np.int8)
+        activations = random.randint(-127, 128, (rows, 576)).astype(np.int8)
         assert (launch(team, weights, activations, [(0, 0, rows)]) == exact(activations, matrices[0])).all(), rows
 
 

@@ -59,6 +59,21 @@ def store_rows(_typing: Any, pointer: Any, stride: Any, rows: Any) -> Any:
     return types.void(pointer, types.int64, rows), generate
 
 
+@primitive
+def load_rows(_typing: Any, pointer: Any, stride: Any, like: Any) -> Any:
+    """The inverse of `store_rows`, for a tuple of the same type as `like`."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        start, step, vectors = values
+        for row in range(like.count):
+            address = builder.gep(start, [builder.mul(step, step.type(row))])
+            vector = builder.load(builder.bitcast(address, vectors.type.element.as_pointer()), align=1)
+            vectors = builder.insert_value(vectors, vector, row)
+        return vectors
+
+    return like(pointer, types.int64, like), generate
+
+
 def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
     """A mask of the first `count` lanes. Any count that fits 32 bits will do."""
     limit = splat(builder, builder.trunc(count, I32), lanes)
