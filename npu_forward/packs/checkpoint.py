@@ -35,13 +35,9 @@ class Checkpoint:
         if tensor.shape != shape:
             raise ModelError(f"{tensor.label} has shape {tensor.shape}, where the model's config implies {shape}")
 
-    def stored(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
-        """Rows of a tensor, in the checkpoint's own float type."""
-        tensor = self.tensors[name]
-        return tensor.entries(*rows.indices(tensor.shape[0])[:2])
-
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        values = np.ascontiguousarray(self.stored(name, rows), np.float32)
+        tensor = self.tensors[name]
+        values = np.ascontiguousarray(tensor.entries(*rows.indices(tensor.shape[0])[:2]), np.float32)
         if not np.isfinite(values).all():
-            raise ModelError(f"{self.tensors[name].label} holds NaN or infinite values; the checkpoint is damaged")
+            raise ModelError(f"{tensor.label} holds NaN or infinite values; the checkpoint is damaged")
         return values

@@ -14,6 +14,7 @@ from npu_forward.kernels.weights import PANEL
 from npu_forward.packs.checkpoint import Checkpoint
 from npu_forward.packs.quantiser import Quantiser
 from npu_forward.packs.statistics import InputStatistics
+from npu_forward.packs.tensor_file import DTYPES
 from npu_forward.packs.writer import PackWriter
 from npu_forward.progress import track
 
@@ -66,7 +67,7 @@ class TableRecipe:
         return {self.source: (self.rows, self.width)}
 
     def write(self, checkpoint: Checkpoint, writer: PackWriter, _team: Team) -> None:
-        table = np.empty((self.rows, self.width), checkpoint.stored(self.source, slice(1)).dtype)
+        table = np.empty((self.rows, self.width), DTYPES[checkpoint.tensors[self.source].dtype])
         for rows in _row_slices(self.rows, self.width):
             table[rows] = checkpoint.floats(self.source, rows)
         writer.end_shard()

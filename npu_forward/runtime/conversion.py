@@ -24,6 +24,14 @@ def check_config(config: dict[str, Any]) -> None:
         describe(config)
 
 
+def _read(path: Path) -> Checkpoint:
+    if path.is_dir():
+        return read_folder(path)
+    from npu_forward.packs.gguf.reader import read_gguf
+
+    return read_gguf(path)
+
+
 def _convert(
     checkpoint: Checkpoint, writer: PackWriter, team: Team, weights: str, text: CalibrationText
 ) -> Calibration | None:
@@ -44,7 +52,7 @@ def _convert(
 
 def write_pack(path: Path, name: str, revision: str, weights: str, text: CalibrationText, folder: Path) -> None:
     """`folder` must be locked."""
-    checkpoint = read_folder(path)
+    checkpoint = _read(path)
     with writing(folder) as writer, closing(Team(physical_cores())) as team:
         calibration = _convert(checkpoint, writer, team, weights, text)
         for file, content in checkpoint.texts.items():

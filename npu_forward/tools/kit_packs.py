@@ -9,6 +9,7 @@ from cyclopts import App, Parameter
 from npu_forward.errors import ModelError
 from npu_forward.settings import read_settings
 from npu_forward.tools.command import LogFormat
+from npu_forward.tools.kit_eval import eval_
 
 if TYPE_CHECKING:
     from npu_forward.packs.store import Store
@@ -85,5 +86,5 @@ def remove(pack: PackName, /, *, log_format: LogFormat = "text") -> None:
 
 
 def register(app: App) -> None:
-    for command in (import_, list_, inspect, verify, remove):
+    for command in (import_, list_, inspect, verify, remove, eval_):
         app.command(command)

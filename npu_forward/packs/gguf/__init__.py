@@ -1,0 +1,1 @@
+"""GGUF files, read back into the checkpoints that llama.cpp made them from."""

@@ -1,0 +1,112 @@
+"""A GGUF file's vocabulary, as a tokenizer.json."""
+
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from npu_forward.errors import ModelError
+
+# The file only names how text is cut into words. These are the patterns of the models' own tokenizers.
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _plain_words(digits: str) -> str:
+    return "|".join([_SUFFIX, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+
+
+def _cased_words(suffix: str, digits: str) -> str:
+    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}", f"{_LEAD}{_UPPER}+{_LOWER}*{suffix}"]
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+
+
+_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3")
+_QWEN = ("qwen2", "deepseek-r1-qwen")
+_SPLITS = {
+    "gpt-2": [_GPT2],
+    "tekken": [_cased_words("", r"\p{N}")],
+    "gpt-4o": [_cased_words(f"{_SUFFIX}?", r"\p{N}{1,3}")],
+    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact", "starcoder")},
+    **{name: [_plain_words(r"\p{N}{1,3}")] for name in (*_LLAMA3, "dbrx", "smaug-bpe")},
+    **{name: [_plain_words(r"\p{N}")] for name in _QWEN},
+}
+_TAKE_WHOLE_WORDS = (*_LLAMA3, "tekken", "gpt-4o")
+_START_BY_DEFAULT = (*_LLAMA3, "tekken")
+_SPACE = "▁"
+
+
+class Vocabulary:
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._is_phi3 = fields.get("general.architecture") == "phi3"
+        self._keys = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
+        self.tokens: list[str] = self._keys.get("tokens", [])
+        self._ids = {token: index for index, token in reversed(list(enumerate(self.tokens)))}
+
+    def special_tokens(self) -> dict[str, str]:
+        roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        return {
+            f"{ours}_token": self.tokens[at] for ours, theirs in roles.items() if (at := self._id(theirs)) is not None
+        }
+
+    def end_ids(self) -> list[int]:
+        return [at for role in ("eos", "eot", "eom") if (at := self._id(role)) is not None]
+
+    def tokenizer_json(self) -> str:
+        kind, splitting = self._keys.get("model"), self._keys.get("pre")
+        if kind not in ("gpt2", "llama"):
+            raise ModelError(f"the GGUF tokenizer model {kind!r} is not supported")
+        if kind == "gpt2" and splitting not in _SPLITS:
+            raise ModelError(f"the GGUF pre-tokenizer {splitting!r} is not supported; these are: {', '.join(_SPLITS)}")
+        try:
+            tokenizer = self._byte_level(str(splitting)) if kind == "gpt2" else self._sentencepiece()
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"the GGUF file's vocabulary is not valid: {error}") from None
+        tokenizer.add_tokens(self._added_tokens(strips=self._is_phi3 and kind == "llama"))
+        start = self._id("bos")
+        if start is not None and self._keys.get("add_bos_token", kind == "llama" or splitting in _START_BY_DEFAULT):
+            known = {"id": "start", "ids": [start], "tokens": [self.tokens[start]]}
+            tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[known])
+        return str(tokenizer.to_str())
+
+    def _id(self, role: str) -> int | None:
+        at = self._keys.get(f"{role}_token_id")
+        return at if isinstance(at, int) and 0 <= at < len(self.tokens) else None
+
+    def _added_tokens(self, strips: bool) -> list[Any]:
+        """Phi-3's turn markers swallow the space after them, which its files do not record."""
+        is_special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
+        keeps_space = ("<unk>", "<s>", "<|endoftext|>")
+        return [
+            AddedToken(token, special=is_special[kind], normalized=False, rstrip=strips and token not in keeps_space)
+            for token, kind in zip(self.tokens, self._keys.get("token_type", ()), strict=False)
+            if kind in is_special
+        ]
+
+    def _byte_level(self, splitting: str) -> Any:
+        merges = [tuple(merge.split(" ", 1)) for merge in self._keys["merges"]]
+        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitting in _TAKE_WHOLE_WORDS))
+        if splitting in _QWEN:
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[splitting]]
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
+        return tokenizer
+
+    def _sentencepiece(self) -> Any:
+        """SentencePiece joins the two neighbours that make the best-scored piece, which a list of merges can say."""
+        ids, scores = self._ids, self._keys["scores"]
+        best_first = sorted(ids, key=lambda piece: (-scores[ids[piece]], ids[piece]))
+        cuts = ((piece[:at], piece[at:]) for piece in best_first for at in range(len(piece) - 1, 0, -1))
+        merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+        unknown = self.special_tokens().get("unk_token")
+        tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+        encoding = [normalizers.Replace(" ", _SPACE)]
+        decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if self._keys.get("add_space_prefix", True):
+            encoding.insert(0, normalizers.Prepend(_SPACE))
+            decoding.append(decoders.Strip(" ", 1, 0))
+        tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+        return tokenizer

@@ -1,0 +1,73 @@
+"""How well a model predicts a text, and how far its predictions are from another's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import InputError
+from npu_forward.progress import track
+from npu_forward.runtime.engine import Engine
+from npu_forward.runtime.token_engine import prompt_logits
+
+Logits = NDArray[np.float32]
+_CHARACTERS_PER_TOKEN = 64  # more than any text has, so that a huge file is not tokenised whole
+
+
+def _log_softmax(logits: Logits) -> Logits:
+    shifted = logits - logits.max()
+    shifted -= math.log(np.exp(shifted).sum(dtype=np.float64))
+    return np.asarray(shifted)
+
+
+def divergence(reference: Logits, logits: Logits) -> float:
+    """KL(reference || logits) at one position, in nats."""
+    expected = _log_softmax(reference)
+    return float(np.sum(np.exp(expected) * (expected - _log_softmax(logits)), dtype=np.float64))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    tokens: int  # that were predicted
+    perplexity: float
+    reference_perplexity: float | None = None
+    mean_kl: float | None = None
+    p99_kl: float | None = None
+    same_top_token: float | None = None  # the share of positions
+
+
+def windows_of(engine: Engine, text: str, window: int, most_tokens: int) -> list[list[int]]:
+    """The start of a text as consecutive sequences, each of which opens with the start token if the model has one."""
+    backend = engine.tokenizer.backend
+    opening = backend.encode("").ids[:1]
+    ids = backend.encode(text[: most_tokens * _CHARACTERS_PER_TOKEN], add_special_tokens=False).ids[:most_tokens]
+    step = window - len(opening)
+    windows = [opening + ids[first : first + step] for first in range(0, len(ids), step)]
+    if not (windows := [each for each in windows if len(each) > 1]):
+        raise InputError("the text is too short to evaluate: it needs at least two tokens")
+    return windows
+
+
+def _rows(engine: Engine, ids: Sequence[int]) -> Iterator[Logits]:
+    return (row for part in prompt_logits(engine.batcher, ids) for row in part)
+
+
+def evaluate(engine: Engine, windows: Sequence[Sequence[int]], reference: Engine | None = None) -> Evaluation:
+    engines = [engine, reference] if reference else [engine]
+    vocabularies = [(each.batcher.forward.vocabulary, each.tokenizer.backend.get_vocab()) for each in engines]
+    if vocabularies[0] != vocabularies[-1]:
+        raise InputError("the two models have different vocabularies, so their predictions cannot be compared")
+    surprises, divergences, agreements = [], [], []
+    for ids in track(windows, "evaluating"):
+        for following, *rows in zip(ids[1:], *(_rows(each, ids[:-1]) for each in engines), strict=True):
+            surprises.append([-_log_softmax(row)[following] for row in rows])
+            if reference:
+                divergences.append(divergence(rows[1], rows[0]))
+                agreements.append(rows[0].argmax() == rows[1].argmax())
+    perplexities = np.exp(np.mean(surprises, axis=0, dtype=np.float64)).tolist()
+    if not reference:
+        return Evaluation(len(surprises), *perplexities)
+    compared = np.mean(divergences), np.quantile(divergences, 0.99), np.mean(agreements)
+    return Evaluation(len(surprises), *perplexities, *map(float, compared))
