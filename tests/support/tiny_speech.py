@@ -54,7 +54,7 @@ def speech_tensors(config):
                 values *= 2  # so that attention is far from uniform
             tensors[name] = values.astype(np.float32)
     tensors["model.decoder.layer_norm.weight"] *= 10  # sure of itself, so that attempts are seldom retried
-    tensors["model.decoder.embed_tokens.weight"][END + 1 :] *= 0.33  # and fonder of text than of timestamps
+    tensors["model.decoder.embed_tokens.weight"][END:] *= 0.33  # and fonder of text than of stopping
     return tensors
 
 

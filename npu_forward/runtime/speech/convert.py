@@ -16,6 +16,11 @@ from npu_forward.runtime.speech.config import TAPS, WINDOW_POSITIONS, Whisper, d
 _BLOCK_ROWS = 1024
 
 
+def _relative(sizes: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Over their mean, and never so small that a dead channel gets an extreme smoothing factor."""
+    return np.maximum(sizes / (sizes.mean() or 1), 0.01)
+
+
 @dataclass(frozen=True)
 class ConvolutionRecipe:
     """A projection whose input is `TAPS` consecutive frames."""
@@ -38,13 +43,16 @@ class ConvolutionRecipe:
 class NormedRecipe:
     """Linear layers behind one LayerNorm, fused along their outputs.
 
-    The norm's bias goes through the float weights into the projection's bias, so it is never rounded.
+    The norm's bias goes through the float weights into the projection's bias, so it is never rounded. Its gain
+    stands in for each input channel's size, which gives a smoothing vector without any calibration audio.
     """
 
     name: str
     inputs: int
     norm: str
     layers: dict[str, int]  # the checkpoint's name, without ".weight", and the number of outputs
+    # For logits, which any common offset leaves the same. Whisper's embeddings are mostly their shared mean.
+    centred: bool = False
 
     def shapes(self) -> Shapes:
         shapes: Shapes = {f"{self.norm}.weight": (self.inputs,), f"{self.norm}.bias": (self.inputs,)}
@@ -60,16 +68,23 @@ class NormedRecipe:
             checkpoint.floats(f"{layer}.bias") if f"{layer}.bias" in self.shapes() else np.zeros(rows, np.float32)
             for layer, rows in self.layers.items()
         ]
-        shifts = [(block * shift).sum(axis=1, dtype=np.float64) for block in self._blocks(checkpoint)]
+        outputs, centre = sum(self.layers.values()), np.zeros(self.inputs, np.float32)
+        if self.centred:
+            centre += sum(block.sum(axis=0) for block in self._blocks(checkpoint, 0)) / outputs
+        shifts, squares = [], np.zeros(self.inputs)
+        for block in self._blocks(checkpoint, centre):
+            shifts.append((block * shift).sum(axis=1, dtype=np.float64))
+            squares += np.square(block).sum(axis=0)
         bias = (np.concatenate(own_biases) + np.concatenate(shifts)).astype(np.float32)
-        shape = (len(bias), self.inputs)
-        writer.add_tensors(quantise_projection(team, self.name, self._blocks(checkpoint), shape, bias))
+        smoothing = np.sqrt(_relative(np.abs(gain)) / _relative(np.sqrt(squares))).astype(np.float32)
+        blocks = self._blocks(checkpoint, centre)
+        writer.add_tensors(quantise_projection(team, self.name, blocks, (outputs, self.inputs), bias, smoothing))
         writer.add_tensors({f"{self.name}.gain": gain})
 
-    def _blocks(self, checkpoint: Checkpoint) -> Iterator[NDArray[np.float32]]:
+    def _blocks(self, checkpoint: Checkpoint, centre: NDArray[np.float32] | float) -> Iterator[NDArray[np.float32]]:
         for layer, rows in self.layers.items():
             for first in range(0, rows, _BLOCK_ROWS):
-                yield checkpoint.floats(f"{layer}.weight", slice(first, min(first + _BLOCK_ROWS, rows)))
+                yield checkpoint.floats(f"{layer}.weight", slice(first, min(first + _BLOCK_ROWS, rows))) - centre
 
 
 def _layer_recipes(whisper: Whisper, stack: str, index: int) -> list[Recipe]:
@@ -108,7 +123,7 @@ def speech_recipes(whisper: Whisper) -> list[Recipe]:
         recipes += [recipe for index in range(layers) for recipe in _layer_recipes(whisper, stack, index)]
     return [
         *recipes,
-        NormedRecipe("head", width, "model.decoder.layer_norm", {embedding: whisper.vocab_size}),
+        NormedRecipe("head", width, "model.decoder.layer_norm", {embedding: whisper.vocab_size}, centred=True),
         TableRecipe("embedding", f"{embedding}.weight", whisper.vocab_size, width),
     ]
 

@@ -46,7 +46,8 @@ def _levels(samples: Floats, bins: int) -> Floats:
     spectra = np.fft.rfft(sliding_window_view(samples, _SPAN)[::_HOP] * _HANN)
     power = np.ascontiguousarray((np.square(spectra.real) + np.square(spectra.imag)).T)
     mel = sum(power[frequencies] * weights[:, None] for frequencies, weights in zip(*_bands(bins), strict=True))
-    levels: Floats = np.log10(np.maximum(mel, np.float32(10.0**_NOTHING))).T
+    with np.errstate(divide="ignore"):
+        levels: Floats = np.maximum(np.log10(mel), _NOTHING).T
     return levels
 
 

@@ -25,17 +25,17 @@ class _Piece:
 
 def split_words(tokens: Sequence[int], decode: Callable[[Sequence[int]], str], spaced: bool) -> list[tuple[str, int]]:
     """Each word's text, and how many tokens it has. Punctuation marks are still words of their own."""
-    whole, words = decode(tokens), list[tuple[str, int]]()
-    first = offset = 0
+    words: list[tuple[str, int]] = []
+    first = 0
     for end in range(1, len(tokens) + 1):
         run = decode(tokens[first:end])
-        if not whole.startswith(run, offset):  # it stops inside a character
-            continue
+        if run.endswith("\ufffd") and run + decode(tokens[end:]) != decode(tokens[first:]):
+            continue  # the next token has more of this character
         if not (spaced and words) or run.startswith(" ") or run.strip() in string.punctuation:
             words.append((run, end - first))
         else:
             words[-1] = (words[-1][0] + run, words[-1][1] + end - first)
-        first, offset = end, offset + len(run)
+        first = end
     return words
 
 
