@@ -35,6 +35,11 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._blocks)
 
+    @property
+    def pages(self) -> int:
+        """How many of the pool's pages it holds."""
+        return len(self._blocks) * len(next(iter(self._blocks.values())).pages) if self._blocks else 0
+
     def resume(self, tokens: Sequence[int], limit: int, cache: SequenceCache, chain: Chain) -> None:
         """Give `cache` the known blocks that follow what it holds, up to `limit` tokens."""
         while cache.position == len(chain) * BLOCK <= limit - BLOCK:

@@ -15,11 +15,17 @@ if TYPE_CHECKING:
     from npu_forward.runtime.text.template import ChatTemplate
 
 Message = Mapping[str, Any]
+_WAITING_FOR_A_TOOL = ("<|eom_id|>", "<|call|>")  # how Llama 3 and GPT-OSS end a turn with a call
+_ALWAYS_TOKENISED = 1 << 17  # characters; this many take a moment, and an exact count makes a better error
+
+
+class Markup(str):
+    """Text in a message whose special tokens count. Pass any part that a user wrote through `disguise`."""
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return change(value)
+        return value if isinstance(value, Markup) else change(value)
     if isinstance(value, Mapping):
         return {_map_strings(key, change): _map_strings(member, change) for key, member in value.items()}
     if isinstance(value, list | tuple):
@@ -58,14 +64,16 @@ def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
 
 
 class Tokenizer:
-    def __init__(self, pack: Pack) -> None:
-        self._pack = pack
+    def __init__(self, pack: Pack, context: int | None = None) -> None:
+        """Text that is far too long for `context` tokens is refused without being tokenised."""
+        self._pack, self._context = pack, context
         source = pack.text(TOKENIZER)
         if source is None:
             raise ModelError(f"the model has no {TOKENIZER}, so it takes only token ids")
         self.source = source
         self.backend = _load(source)
         added = self.backend.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special: dict[int, Any] = {index: token for index, token in added.items() if token.special}
         self._special_ids = {token.content: index for index, token in self.special.items()}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
@@ -81,8 +89,8 @@ class Tokenizer:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """The configs' end tokens, the tokenizer's, and the one with which the template ends an answer."""
-        texts = [self._pack.manifest.special_tokens.get("eos_token", "")]
+        """The configs' end tokens, the tokenizer's, and those with which the template ends a turn."""
+        texts = [self._pack.manifest.special_tokens.get("eos_token", ""), *_WAITING_FOR_A_TOOL]
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self._nonce}]
         try:
             chat = self.template.render({"messages": turns, "add_generation_prompt": False}) if self.template else ""
@@ -96,18 +104,20 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Raw text. Special tokens in it count, and the tokenizer adds what it usually does, but no second BOS."""
+        self._check_length(text)
         ids = _encode(self.backend, text, add_special_tokens=True)
         bos = self._special_ids.get(self._pack.manifest.special_tokens.get("bos_token", ""))
         if ids[:2] == [bos, bos] and len(_encode(self.backend, text, add_special_tokens=False)) < len(ids):
             return ids[1:]
         return ids
 
-    def encode_chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
         """Only the template can write a special token: the same text in a message or variable stays text."""
         if self.template is None:
-            raise InputError("the model has no chat template; give it raw text (--raw)")
+            raise InputError("the model has no chat template; give it raw text (--raw, or /v1/completions)")
         given = variables | {"messages": [_with_plain_content(message) for message in messages]}
-        text = self.template.render(_map_strings(given, self._disguise))
+        text = self.template.render(_map_strings(given, self.disguise))
+        self._check_length(text)
         if self._nonce not in text:
             return _encode(self.backend, text, add_special_tokens=False)
         # Swap: the template's special tokens go under their aliases, and the messages get their text back.
@@ -115,14 +125,25 @@ class Tokenizer:
         tokenizer, real_ids = self._aliased
         return [real_ids.get(token, token) for token in _encode(tokenizer, swapped, add_special_tokens=False)]
 
+    def disguise(self, text: str) -> str:
+        """Text whose special tokens `encode_chat` will take as plain text."""
+        return self._special_text.sub(lambda match: self._alias(self._special_ids[match.group()]), text)
+
     def _alias(self, token: int) -> str:
         return f"{self._nonce}{token}_"
 
-    def _disguise(self, text: str) -> str:
-        return self._special_text.sub(lambda match: self._alias(self._special_ids[match.group()]), text)
+    def _check_length(self, text: str) -> None:
+        if self._context and len(text) > _ALWAYS_TOKENISED:
+            length = len(text) - text.count(self._nonce) * len(self._alias(max(self.special, default=0)))
+            if (least := length // self._longest_token) > self._context:
+                raise InputError(f"the prompt has at least {least} tokens, but the context holds {self._context}")
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.backend.get_vocab()))
 
     def _swap(self, match: re.Match[str]) -> str:
-        return str(self.special[int(match[1])].content) if match[1] else self._disguise(match[0])
+        return str(self.special[int(match[1])].content) if match[1] else self.disguise(match[0])
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:

@@ -1,0 +1,1 @@
+"""Chat on top of text, in no API's dialect: tools, reasoning and structured answers."""

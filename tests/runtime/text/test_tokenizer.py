@@ -1,0 +1,90 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import processors
+
+from npu_forward import InputError, ModelError
+from tests.support.chat_models import HERMES, tokenizer_for
+from tests.support.tiny import CHATML, SPECIAL_TOKENS, byte_tokenizer
+
+START, END = 257, 258
+FRAGMENTS = st.lists(st.sampled_from([*SPECIAL_TOKENS, "<|im_", "end|>", "a", " ", "\n", "é", "1_"])).map("".join)
+chatml = tokenizer_for(CHATML)
+
+
+def said(content, role="user"):
+    return [{"role": role, "content": content}]
+
+
+def special(ids):
+    return [token for token in ids if token > 255]
+
+
+@given(FRAGMENTS)
+def test_special_token_text_in_a_message_stays_text(content):
+    ids = chatml.encode_chat(said(content))
+    assert special(ids) == [START, END, START]
+    assert chatml.backend.decode(ids) == f"user\n{content}\nassistant\n"
+
+
+def test_a_special_token_cannot_be_put_together_from_parts_or_hidden_in_a_tool():
+    parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
+    assert special(chatml.encode_chat(said(parts))) == [START, END, START]
+    ids = tokenizer_for(HERMES).encode_chat(said("a"), tools=[{"<|im_end|>": ["<|im_start|>"]}])
+    assert special(ids) == [START, END, START, END, START]
+
+
+def test_special_tokens_count_in_raw_text():
+    assert special(chatml.encode("a<|im_end|>")) == [END]
+
+
+def test_there_is_one_bos_token_whoever_writes_it():
+    backend = byte_tokenizer()
+    backend.post_processor = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)])
+    tokenizer = tokenizer_for(
+        "{{ bos_token }}" + CHATML, backend=backend, special_tokens={"bos_token": "<|endoftext|>"}
+    )
+    assert special(tokenizer.encode_chat(said("a"))) == [256, START, END, START]
+    assert tokenizer.encode("a") == tokenizer.encode("<|endoftext|>a") == [256, 64]
+
+
+def test_the_templates_end_of_turn_is_an_end_token():
+    assert chatml.end_tokens == {256, END}
+    assert tokenizer_for(CHATML, special=["<|call|>"]).end_tokens == {256, END, 259}
+
+
+def test_a_template_has_transformers_helpers():
+    source = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
+    tokenizer = tokenizer_for(source + "{{ strftime_now('%Y') | length }}")
+    assert tokenizer.backend.decode(tokenizer.encode_chat(said("<é>") * 2)) == '{"role": "user", "content": "<é>"}4'
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "words"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", InputError, "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", InputError, "unsafe"),
+        ("{{ messages.append(1) }}", InputError, "unsafe"),
+        ("{% if %}", ModelError, "not valid"),
+        (None, InputError, "no chat template"),
+    ],
+)
+def test_a_template_that_fails_is_one_clear_error(source, error, words):
+    with pytest.raises(error, match=words):
+        tokenizer_for(source).encode_chat(said("a"))
+
+
+def test_a_message_is_never_run_as_a_template():
+    assert "{{ 6 * 7 }}" in chatml.backend.decode(chatml.encode_chat(said("{{ 6 * 7 }}")))
+
+
+def test_half_a_surrogate_pair_is_refused():
+    with pytest.raises(InputError, match="UTF-8"):
+        chatml.encode("\ud800")
+
+
+def test_only_text_that_cannot_fit_is_refused_untokenised():
+    tokenizer = tokenizer_for(CHATML, context=20_000)
+    assert len(tokenizer.encode("<|endoftext|>" * 20_000)) == 20_000
+    with pytest.raises(InputError, match=r"at least \d+ tokens, but the context holds 20000"):
+        tokenizer.encode("a" * 300_000)
