@@ -1,11 +1,14 @@
 """How the cache and a pass's attention lie in memory.
 
-A page holds `BLOCK` slots of one layer. For each KV head, with D the head size padded to `CHANNELS`:
+A page holds `BLOCK` slots of one layer, one KV head after another. With D the head size padded to `CHANNELS`,
+a head's block at 16 bits is:
 
-    keys          int16 (D / 2, BLOCK, 2)   transposed, so that a vector holds one channel pair of 16 keys
     key scales    float32 (BLOCK,)
-    values        int16 (D / CHANNELS, BLOCK / 2, CHANNELS, 2)   two slots side by side
     value scales  float32 (BLOCK,)
+    keys          int16 (D / CHANNELS, CHANNELS / 2, BLOCK, 2)   transposed: a row is one channel pair of every key
+    values        int16 (D / CHANNELS, BLOCK / 2, CHANNELS, 2)   a row is two slots side by side
+
+Keys and values thus both come in squares of `PAIRS` rows with `ROW` codes each, and one routine multiplies either.
 """
 
 from typing import NamedTuple
@@ -14,17 +17,20 @@ import numpy as np
 
 from npu_forward.kernels.buffers import round_up
 from npu_forward.kernels.compiler import Pointer, compiled
-from npu_forward.kernels.vector.memory import pointer_to
+from npu_forward.kernels.vector.memory import address_of, pointer_to
 
 BLOCK = 32
 CHANNELS = 32
+PAIRS, ROW = 16, 64
+SQUARE = PAIRS * ROW
+SCALE_BYTES = 2 * BLOCK * 4
+KEY_SIDE, VALUE_SIDE = range(2)
 SEGMENT = 256  # slots under one softmax. Segments start at slot 0 and are merged in order, for any chunking.
+SEGMENT_BLOCKS = SEGMENT // BLOCK
 
-# Columns of `Rows.spans`. A span is one sequence's consecutive rows in a pass.
-# TABLE is the address of its int32 (blocks, layers) page numbers. Its last WANTED rows go on to the logits.
-# KEYS is 0 for causal attention; otherwise every row sees that many slots.
-FIRST_ROW, ROWS, FIRST_SLOT, TABLE, WANTED, KEYS = range(6)
-SPAN = 6
+# Columns of `Rows.spans`, as `steps.Span` describes them. The tables and MASS are addresses.
+FIRST_ROW, ROWS, FIRST_SLOT, TABLE, WANTED, KEYS, SEALED_TABLE, SPARSE_END, SCORED, MASS, MASS_SLOTS = range(11)
+SPAN = 11
 
 
 class HeadShape(NamedTuple):
@@ -32,16 +38,16 @@ class HeadShape(NamedTuple):
     group: int  # query heads per KV head
     size: int
     padded_size: int
-    half_bytes: int  # of one head's keys with their scales, and equally of its values
+    head_bytes: int  # of one head's block at 16 bits
 
     @classmethod
     def of(cls, heads: int, kv_heads: int, size: int) -> "HeadShape":
         padded_size = round_up(size, CHANNELS)
-        return cls(kv_heads, heads // kv_heads, size, padded_size, BLOCK * (2 * padded_size + 4))
+        return cls(kv_heads, heads // kv_heads, size, padded_size, SCALE_BYTES + 2 * BLOCK * padded_size * 2)
 
     @property
     def page_bytes(self) -> int:
-        return self.kv_heads * 2 * self.half_bytes
+        return self.kv_heads * self.head_bytes
 
 
 class Rows(NamedTuple):
@@ -57,24 +63,42 @@ class Rows(NamedTuple):
 class Layer(NamedTuple):
     shape: HeadShape
     rows: Rows
-    pool: Pointer  # uint8 (pages, page bytes)
+    pool: Pointer  # uint8 (pages, page bytes), at 16 bits
     column: int  # this layer's, in the block tables
     layers: int
     logit_scale: float  # on q . k, times log2(e): logits are kept in base 2
 
 
 @compiled
-def keys_of(layer: Layer, span: Pointer, block: int, kv_head: int) -> Pointer:
-    page = pointer_to(np.int32, span[TABLE])[block * layer.layers + layer.column]
-    shape = layer.shape
-    return pointer_to(np.int16, layer.pool + (page * shape.kv_heads + kv_head) * 2 * shape.half_bytes)
+def span_of(layer: Layer, row: int) -> Pointer:
+    return layer.rows.spans + layer.rows.span_of[row] * SPAN
 
 
 @compiled
-def values_after(keys: Pointer, shape: HeadShape) -> Pointer:
-    return keys + shape.half_bytes // 2
+def slot_of(span: Pointer, row: int) -> int:
+    slot: int = span[FIRST_SLOT] + row - span[FIRST_ROW]
+    return slot
 
 
 @compiled
-def scales_after(codes: Pointer, shape: HeadShape) -> Pointer:
-    return pointer_to(np.float32, codes + BLOCK * shape.padded_size)
+def head_index(layer: Layer, table: int, block: int, kv_head: int) -> int:
+    """Where a head's block lies in the pool that the table at this address points into, counted in such blocks."""
+    page: int = pointer_to(np.int32, table)[block * layer.layers + layer.column]
+    return page * layer.shape.kv_heads + kv_head
+
+
+@compiled
+def plain_block(layer: Layer, span: Pointer, block: int, kv_head: int) -> int:
+    """The address of a head's block at 16 bits."""
+    address: int = address_of(layer.pool) + head_index(layer, span[TABLE], block, kv_head) * layer.shape.head_bytes
+    return address
+
+
+@compiled
+def scales_of(block: int, side: int) -> Pointer:
+    return pointer_to(np.float32, block) + side * BLOCK
+
+
+@compiled
+def codes_of(block: int, side: int, shape: HeadShape) -> Pointer:
+    return pointer_to(np.int16, block + SCALE_BYTES) + side * BLOCK * shape.padded_size

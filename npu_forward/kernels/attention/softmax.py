@@ -1,94 +1,178 @@
 """Softmax within a segment, and the running state that joins segments.
 
-A state is a query's weighted sum of values (padded size), then its largest logit and its denominator.
+A state is a query's weighted sum of values, its largest logit and its denominator. Stored in `Plan.states`, the two
+numbers follow the sum. Segments are joined by the same operations whether one task does it or `join_states`.
 """
+
+from typing import Any
 
 import numpy as np
 
-from npu_forward.kernels.attention.pages import SEGMENT
-from npu_forward.kernels.attention.store import VALUE_PEAK
+from npu_forward.kernels.attention.pages import BLOCK, KEY_SIDE, SEGMENT, VALUE_SIDE, HeadShape, scales_of
+from npu_forward.kernels.attention.plan import FIRST_STATE, RESULT, STATE_STRIDE, STATES, Plan
+from npu_forward.kernels.attention.store import VALUE_LIMIT
+from npu_forward.kernels.attention.tiles import TILE, Tile, Work, block_at
 from npu_forward.kernels.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import (
     convert,
     exp2,
     full,
+    full_wide,
     keep_between,
-    lane_max,
-    lane_sum,
     maximum,
     multiply_add,
     round_to,
 )
-from npu_forward.kernels.vector.memory import load, pointer_to, store
-from npu_forward.kernels.vector.types import LANES
+from npu_forward.kernels.vector.memory import load, load_wide, pointer_to, store, store_first
+from npu_forward.kernels.vector.pairs import lower_half, run_maxima, run_sums, upper_half
+from npu_forward.kernels.vector.types import LANES, Vector
 
 NO_LOGIT = -1e30  # finite, so that the difference of two is 0
 _WEIGHT_PEAK = 32_760
-_WEIGHT_TOTAL = 2**31 // VALUE_PEAK - SEGMENT  # leaves room for every weight to round up
+_WEIGHT_TOTAL = 2**31 // VALUE_LIMIT - SEGMENT  # leaves room for every weight to round up
+_PARTIALS = TILE * LANES
 
 
 @compiled
-def scale_logits(logits: Pointer, key_scales: Pointer, query_scale: float, first: int, end: int) -> float:
-    """Turn one query's int32 products with slots `first` to `end - 1` into floats; return the largest."""
-    peaks = full(NO_LOGIT)
-    for at in range(first & -LANES, end, LANES):
-        scaled = convert(np.float32, load(pointer_to(np.int32, logits) + at)) * load(key_scales + at) * query_scale
-        if at < first or at + LANES > end:
-            scaled = keep_between(scaled, first - at, end - at, NO_LOGIT)
-        store(logits + at, scaled)
-        peaks = maximum(peaks, scaled)
-    peak: float = lane_max(peaks)
-    return peak
+def seen_by(work: Work, tile: Tile, at: int) -> tuple[int, int]:
+    """The slots that a tile's query sees, counted from the segment's first."""
+    seen = work.seen + 2 * (tile.query + at)
+    return seen[0] - tile.start, seen[1] - tile.start
 
 
 @compiled
-def exponentiate(logits: Pointer, value_scales: Pointer, peak: float, first: int, end: int) -> tuple[float, float]:
-    """Turn logits into weights on the values' codes. Returns the denominator, and a unit for `round_weights`."""
-    denominator, total, largest = full(0.0), full(0.0), full(1e-30)
-    for at in range(first & -LANES, end, LANES):
-        powers = exp2(load(logits + at) - peak)
-        weights = powers * load(value_scales + at)
-        if at < first or at + LANES > end:
-            powers = keep_between(powers, first - at, end - at, 0.0)
-            weights = keep_between(weights, first - at, end - at, 0.0)
-        store(logits + at, weights)
-        denominator += powers
-        total += weights
-        largest = maximum(largest, weights)
-    unit = max(lane_max(largest) * np.float32(1 / _WEIGHT_PEAK), lane_sum(total) * np.float32(1 / _WEIGHT_TOTAL))
-    return lane_sum(denominator), unit
+def is_partly_seen(block: int, first: int, end: int) -> bool:
+    return block * BLOCK < first or (block + 1) * BLOCK > end
 
 
 @compiled
-def round_weights(weights: Pointer, unit: float, first: int, end: int, codes: Pointer) -> None:
-    """A whole segment of int16 weights, zero for the slots that the query does not see."""
-    if end - first < SEGMENT:
-        for at in range(0, SEGMENT, LANES):
-            store(codes + at, round_to(np.int16, full(0.0)))
-    inverse = np.float32(1) / unit
-    for at in range(first & -LANES, end if first < end else 0, LANES):
-        store(codes + at, round_to(np.int16, load(weights + at) * inverse))
+def keep_seen(vector: Vector, block: int, first: int, end: int, otherwise: float) -> Vector:
+    return keep_between(vector, first - block * BLOCK, end - block * BLOCK, otherwise)
 
 
 @compiled
-def clear(state: Pointer, size: int) -> None:
+def scale_logits(work: Work, tile: Tile, query_scales: Pointer) -> Vector:
+    """Turn the tile's int32 products into logits, and return each query's largest."""
+    for at in range(tile.queries):
+        logits, scale = work.logits + at * SEGMENT, query_scales[tile.query + at]
+        first, end = seen_by(work, tile, at)
+        peaks = full_wide(NO_LOGIT, BLOCK)
+        for block in range(tile.first, tile.end):
+            products = convert(np.float32, load_wide(pointer_to(np.int32, logits) + block * BLOCK, BLOCK))
+            scaled = products * load_wide(scales_of(block_at(tile, block), KEY_SIDE), BLOCK) * scale
+            if is_partly_seen(block, first, end):
+                scaled = keep_seen(scaled, block, first, end, NO_LOGIT)
+            store(logits + block * BLOCK, scaled)
+            peaks = maximum(peaks, scaled)
+        store(work.partials + at * LANES, maximum(lower_half(peaks), upper_half(peaks)))
+    return run_maxima(load_wide(work.partials, _PARTIALS), LANES)
+
+
+@compiled
+def weigh(work: Work, tile: Tile, peaks: Vector) -> tuple[Vector, Vector]:
+    """Turn logits into int16 weights on the values' codes. Returns each query's denominator, and its weights' unit."""
+    store(work.factors, peaks)
+    for at in range(tile.queries):
+        logits, peak = work.logits + at * SEGMENT, work.factors[at]
+        first, end = seen_by(work, tile, at)
+        denominator, total, largest = full_wide(0.0, BLOCK), full_wide(0.0, BLOCK), full_wide(1e-30, BLOCK)
+        for block in range(tile.first, tile.end):
+            powers = exp2(load_wide(logits + block * BLOCK, BLOCK) - peak)
+            weights = powers * load_wide(scales_of(block_at(tile, block), VALUE_SIDE), BLOCK)
+            if is_partly_seen(block, first, end):
+                powers, weights = keep_seen(powers, block, first, end, 0.0), keep_seen(weights, block, first, end, 0.0)
+            store(logits + block * BLOCK, weights)
+            denominator += powers
+            total += weights
+            largest = maximum(largest, weights)
+        partials = work.partials + at * LANES
+        store(partials, lower_half(denominator) + upper_half(denominator))
+        store(partials + _PARTIALS, lower_half(total) + upper_half(total))
+        store(partials + 2 * _PARTIALS, maximum(lower_half(largest), upper_half(largest)))
+    totals = run_sums(load_wide(work.partials + _PARTIALS, _PARTIALS), LANES)
+    largests = run_maxima(load_wide(work.partials + 2 * _PARTIALS, _PARTIALS), LANES)
+    units = maximum(largests * (1 / _WEIGHT_PEAK), totals * (1 / _WEIGHT_TOTAL))
+    store(work.factors, 1.0 / units)
+    for at in range(tile.queries):
+        inverse = work.factors[at]
+        for slot in range(at * SEGMENT + tile.first * BLOCK, at * SEGMENT + tile.end * BLOCK, BLOCK):
+            store(work.weights + slot, round_to(np.int16, load_wide(work.logits + slot, BLOCK) * inverse))
+    return run_sums(load_wide(work.partials, _PARTIALS), LANES), units
+
+
+@compiled
+def clear_states(work: Work, queries: int, shape: HeadShape) -> None:
+    for at in range(0, queries, LANES):
+        store(work.peaks + at, full(NO_LOGIT))
+        store(work.denominators + at, full(0.0))
+    for at in range(0, queries * shape.padded_size, LANES):
+        store(work.sums + at, full(0.0))
+
+
+@compiled
+def _joined(peak: Vector, denominator: Vector, next_peak: Vector, next_denominator: Vector) -> Any:
+    """The peak and denominator of two states, and the factors on their sums. An empty one changes no bit."""
+    both = maximum(peak, next_peak)
+    old, new = exp2(peak - both), exp2(next_peak - both)
+    return both, multiply_add(denominator, old, next_denominator * new), old, new
+
+
+@compiled
+def add_segment(work: Work, tile: Tile, peaks: Vector, denominators: Vector, units: Vector, shape: HeadShape) -> None:
+    """Join `work.products`, times `units`, to the running states."""
+    kept_peaks, kept_denominators = work.peaks + tile.query, work.denominators + tile.query
+    peaks, denominators, olds, news = _joined(
+        load_wide(kept_peaks, TILE), load_wide(kept_denominators, TILE), peaks, denominators
+    )
+    store_first(kept_peaks, peaks, tile.queries)
+    store_first(kept_denominators, denominators, tile.queries)
+    store(work.factors, units)
+    store(work.factors + LANES, olds)
+    store(work.factors + 2 * LANES, news)
+    for at in range(tile.queries):
+        unit, old, new = work.factors[at], work.factors[LANES + at], work.factors[2 * LANES + at]
+        sums, products = work.sums + (tile.query + at) * shape.padded_size, work.products + at * shape.padded_size
+        for channel in range(0, shape.padded_size, BLOCK):
+            segment = convert(np.float32, load_wide(products + channel, BLOCK)) * unit
+            store(sums + channel, multiply_add(load_wide(sums + channel, BLOCK), old, segment * new))
+
+
+@compiled
+def _state(plan: Plan, shape: HeadShape, index: int, head: int) -> Pointer:
+    return plan.states + (index * shape.kv_heads * shape.group + head) * (shape.padded_size + LANES)
+
+
+@compiled
+def save_states(work: Work, plan: Plan, shape: HeadShape, index: int, rows: int, head: int, heads: int) -> None:
+    """The task's running states, as those of `heads` heads from `head` on, in `rows` states from `index` on."""
+    size = shape.padded_size
+    for offset in range(rows):
+        for member in range(heads):
+            state, query = _state(plan, shape, index + offset, head + member), offset * heads + member
+            for at in range(0, size, BLOCK):
+                store(state + at, load_wide(work.sums + query * size + at, BLOCK))
+            state[size], state[size + 1] = work.peaks[query], work.denominators[query]
+
+
+@compiled
+def join_states(joined: Pointer, plan: Plan, shape: HeadShape, row: int, head: int, sinks: Pointer) -> None:
+    """Write the one state that a query's pieces add up to.
+
+    `sinks` is None, or each head's base-2 logit for a key that has no value.
+    """
+    where, size = plan.results + row * RESULT, shape.padded_size
+    state = _state(plan, shape, where[FIRST_STATE], head)
+    peak, denominator = full(state[size]), full(state[size + 1])
     for at in range(0, size, LANES):
-        store(state + at, full(0.0))
-    state[size], state[size + 1] = NO_LOGIT, 0
-
-
-@compiled
-def merge(state: Pointer, other: Pointer, size: int) -> None:
-    """Fold a later state into `state`. A cleared state on either side leaves the other's bits as they are."""
-    if other[size + 1] == 0:
-        return
-    if state[size + 1] == 0:
-        for at in range(0, size + LANES, LANES):
-            store(state + at, load(other + at))
-        return
-    peak = max(state[size], other[size])
-    old, new = exp2(full(state[size] - peak)), exp2(full(other[size] - peak))
-    state[size] = peak
-    state[size + 1] = lane_max(multiply_add(old, state[size + 1], new * other[size + 1]))
-    for at in range(0, size, LANES):
-        store(state + at, multiply_add(load(state + at), old, load(other + at) * new))
+        store(joined + at, load(state + at))
+    for piece in range(1, where[STATES]):
+        state = _state(plan, shape, where[FIRST_STATE] + piece * where[STATE_STRIDE], head)
+        peak, denominator, old, new = _joined(peak, denominator, full(state[size]), full(state[size + 1]))
+        for at in range(0, size, LANES):
+            store(joined + at, multiply_add(load(joined + at), old, load(state + at) * new))
+    if sinks is not None:
+        peak, denominator, old, _ = _joined(peak, denominator, full(sinks[head]), full(1.0))
+        for at in range(0, size, LANES):
+            store(joined + at, load(joined + at) * old)
+    store(joined + size, peak)
+    store(joined + size + 1, denominator)

@@ -1,14 +1,19 @@
 """The buffers of a pass's attention, and the steps that use them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.kernels.attention.kernel import TILE, LogitTap, attend, finish_row
+from npu_forward.kernels.attention.kernel import LogitTap, attend, finish_row
 from npu_forward.kernels.attention.pages import SPAN, HeadShape, Layer, Rows
-from npu_forward.kernels.attention.plan import ITEM, RESULT, SPARE_STATES, Plan, plan_items
+from npu_forward.kernels.attention.plan import ITEM, RESULT, SPARE_STATES, SPARSE_BLOCK, Plan, plan_items
+from npu_forward.kernels.attention.scores import SHARES, add_scores, note_totals
+from npu_forward.kernels.attention.sealed import Sealed, seal
+from npu_forward.kernels.attention.sparse import MAX_SLOTS, Selection, attend_sparsely
+from npu_forward.kernels.attention.tiles import TILE
 from npu_forward.kernels.buffers import zeros
 from npu_forward.kernels.program import Count, Step, count
 from npu_forward.kernels.projection import Input
@@ -16,21 +21,43 @@ from npu_forward.kernels.vector.lanes import LOG2_E
 from npu_forward.kernels.vector.types import LANES
 
 
+class Scoring(NamedTuple):
+    """Asks for the attention that a span's last queries give each slot, summed over them and over the heads."""
+
+    mass: NDArray[np.int64]  # (layers, slots in whole blocks), added to in units of 1 / `scores.CERTAINTY`
+    window: int = 1  # how many queries, at most
+
+
 class Span(NamedTuple):
     """One sequence's consecutive rows in a pass."""
 
     rows: int
     first_slot: int
-    table: NDArray[np.int32]  # (blocks, layers) page numbers, which must cover the new slots
+    table: NDArray[np.int32]  # (blocks, layers) numbers of 16-bit pages, which must cover the new slots
     wanted: int  # how many of the last rows go on to the logits
     keys: int = 0  # 0 for causal attention; otherwise every row sees this many slots
+    sealed_table: NDArray[np.int32] | None = None  # of a quantised cache, whose `table` need cover no earlier block
+    sparse_end: int = 0  # rows in slots before this one come in whole `SPARSE_BLOCK`s, and attend sparsely
+    scoring: Scoring | None = None
+
+
+def _in_base_2(sinks: NDArray[np.float32] | None) -> NDArray[np.float32] | None:
+    return None if sinks is None else sinks * np.float32(LOG2_E)
 
 
 class Attention:
     """Serves every layer whose sequences have the same slots. Call `set_spans` before each pass."""
 
-    def __init__(self, shape: HeadShape, pool: NDArray[np.uint8], layers: int, max_rows: int) -> None:
-        self.shape, self._pool, self._layers, self._max_rows = shape, pool, layers, max_rows
+    def __init__(
+        self,
+        shape: HeadShape,
+        pool: NDArray[np.uint8],
+        layers: int,
+        max_rows: int,
+        sealed: Sealed | None = None,
+        sparse_threshold: float | None = None,
+    ) -> None:
+        self.shape, self._pool, self._layers, self._max_rows, self._sealed = shape, pool, layers, max_rows, sealed
         capacity = max_rows * shape.group + TILE
         self._rows = Rows(
             spans=zeros((max_rows, SPAN), np.int64),
@@ -39,18 +66,26 @@ class Attention:
             query_scales=zeros((shape.kv_heads, capacity), np.float32),
             capacity=capacity,
         )
-        self._span_count = count()
-        heads = shape.kv_heads * shape.group
-        self._states = zeros((max_rows + SPARE_STATES, heads, shape.padded_size + LANES), np.float32)
+        self._span_count, self._row_count = count(), count()
+        self._heads = shape.kv_heads * shape.group
+        self._states = zeros((max_rows + SPARE_STATES, self._heads, shape.padded_size + LANES), np.float32)
         self._plans: dict[tuple[int, bool], Plan] = {}
+        self.selection = None
+        if sparse_threshold is not None:
+            kept = zeros((max_rows // SPARSE_BLOCK, self._heads, MAX_SLOTS // SPARSE_BLOCK), np.uint8)
+            self.selection = Selection(float(sparse_threshold), kept)
 
     def set_spans(self, spans: Sequence[Span]) -> None:
         first_row = 0
-        for index, span in enumerate(spans):
-            table = span.table.ctypes.data
-            self._rows.spans[index] = (first_row, span.rows, span.first_slot, table, span.wanted, span.keys)
-            first_row += span.rows
-        self._span_count[0] = len(spans)
+        for index, (rows, first_slot, table, wanted, keys, sealed_table, sparse_end, scoring) in enumerate(spans):
+            sealed = 0 if sealed_table is None else sealed_table.ctypes.data
+            scores = (0, 0, 0)
+            if scoring:
+                scores = min(scoring.window, rows), scoring.mass.ctypes.data, scoring.mass.shape[1]
+            columns = (first_row, rows, first_slot, table.ctypes.data, wanted, keys, sealed, sparse_end, *scores)
+            self._rows.spans[index] = columns
+            first_row += rows
+        self._span_count[0], self._row_count[0] = len(spans), first_row
 
     def layer(self, index: int, logit_scale: float) -> Layer:
         """What `store.put_query` and `store.put_key_value` write through."""
@@ -63,6 +98,8 @@ class Attention:
                 wanted_only,
                 item_count=count(),
                 items=zeros((self._max_rows + SPARE_STATES, ITEM), np.int64),
+                sparse_count=count(),
+                sparse_rows=zeros(self._max_rows, np.int64),
                 results=zeros((self._max_rows, RESULT), np.int64),
                 origins=zeros(self._max_rows, np.int64),
                 states=self._states,
@@ -84,8 +121,25 @@ class Attention:
         tap: LogitTap | None = None,
     ) -> list[Step]:
         """From a layer's stored queries, keys and values to the input of its output projection."""
-        base_2_sinks = None if sinks is None else sinks * np.float32(LOG2_E)
+        sealed, selection = self._sealed, self.selection
+        steps = [Step(seal, layer, sealed, over=self._row_count)] if sealed else []
+        if selection:
+            steps.append(
+                Step(attend_sparsely, layer, plan, sealed, selection, over=plan.sparse_count, times=self._heads)
+            )
         return [
-            Step(attend, layer, plan, tap, over=plan.item_count, times=self.shape.kv_heads),
-            Step(finish_row, self.shape, plan, base_2_sinks, target, over=results),
+            *steps,
+            Step(attend, layer, plan, sealed, tap, over=plan.item_count, times=self.shape.kv_heads),
+            Step(finish_row, self.shape, plan, _in_base_2(sinks), target, over=results),
         ]
+
+    def scoring_steps(self, layer: Layer, plan: Plan, sinks: NDArray[np.float32] | None = None) -> list[Step]:
+        """To follow a layer's `steps`, in a pass where a span has `scoring`."""
+        return [
+            Step(note_totals, layer, plan, _in_base_2(sinks), self._totals, over=self._row_count),
+            Step(add_scores, layer, plan, self._sealed, self._totals, over=self._span_count, times=SHARES),
+        ]
+
+    @cached_property
+    def _totals(self) -> NDArray[np.float32]:
+        return zeros((self.shape.kv_heads, self._rows.capacity, 2), np.float32)

@@ -1,0 +1,188 @@
+"""XAttention: each block of queries attends only to the blocks of keys that hold most of its estimated attention.
+
+The estimate is the mean logit along the antidiagonal of each `RUN` x `RUN` square of logits. The queries are
+transposed like keys, each run of them reversed, so the keys are read as they lie, once for every `RUN` queries.
+The chosen blocks then go through the ordinary kernel as if they were the whole sequence.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npu_forward.kernels.attention.kernel import Queries, queries_of, sweep
+from npu_forward.kernels.attention.pages import (
+    BLOCK,
+    CHANNELS,
+    KEY_SIDE,
+    PAIRS,
+    SEGMENT,
+    SEGMENT_BLOCKS,
+    HeadShape,
+    Layer,
+    plain_block,
+    scales_of,
+    slot_of,
+    span_of,
+)
+from npu_forward.kernels.attention.plan import FIRST_STATE, RESULT, SPARSE_BLOCK, Plan
+from npu_forward.kernels.attention.sealed import read_row, square_of
+from npu_forward.kernels.attention.softmax import NO_LOGIT, save_states
+from npu_forward.kernels.attention.store import put_transposed
+from npu_forward.kernels.attention.tiles import TILE, carve, key_packing, list_queries, no_sums, stored_block
+from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.vector.dots import tile_of
+from npu_forward.kernels.vector.lanes import convert, exp2, full, keep_between, lane_max, lane_sum, maximum
+from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, pointer_to, prefetch, store, store_rows
+from npu_forward.kernels.vector.pairs import RUN, accumulate_runs, repeated, run_sums
+from npu_forward.kernels.vector.types import LANES
+
+MAX_SLOTS = 1 << 18  # the estimate takes a float of the thread's scratch for each
+_RUNS = SPARSE_BLOCK // RUN  # of queries in a block, and equally of keys
+_PARTS = SPARSE_BLOCK // BLOCK
+_STRETCH = LANES * RUN  # keys that give one vector of estimates
+_MASSES = LANES * _RUNS  # estimates that give one vector of masses
+_PREFETCH_BLOCKS = 4
+
+
+class Selection(NamedTuple):
+    threshold: float
+    kept: Pointer  # uint8 (blocks of queries in the pass, heads, MAX_SLOTS / SPARSE_BLOCK): the chosen blocks
+
+
+@compiled
+def _multiply_runs(sums: Any, runs: Pointer, block: int, ahead: int, shape: HeadShape, packing: Any) -> Any:
+    for index in range(shape.padded_size // CHANNELS):
+        square = square_of(block, KEY_SIDE, index, shape, packing)
+        upcoming = pointer_to(np.uint8, square[0] - block + ahead)
+        for row in range(PAIRS):
+            prefetch(upcoming + row * 2 * CACHE_LINE)
+            prefetch(upcoming + (row * 2 + 1) * CACHE_LINE)
+            sums = accumulate_runs(
+                sums, runs + (index * PAIRS + row) * 2 * SPARSE_BLOCK, read_row(square, row, packing)
+            )
+    return sums
+
+
+@compiled
+def _estimate(
+    estimates: Pointer, width: int, scratch: Pointer, queries: Queries, layer: Layer, sealed: Any, kv_head: int
+) -> None:
+    """Write (`_RUNS`, width) mean logits. Earlier keys are read as stored, and the block's own at 16 bits."""
+    shape, span = layer.shape, span_of(layer, queries.row)
+    own = slot_of(span, queries.row) // BLOCK
+    scales, key_scales, products = scratch, scratch + SPARSE_BLOCK, scratch + SPARSE_BLOCK + _STRETCH
+    runs = pointer_to(np.int16, products + _RUNS * _STRETCH)
+    for query in range(SPARSE_BLOCK):
+        put_transposed(runs, SPARSE_BLOCK, query ^ (RUN - 1), queries.codes + query * shape.padded_size, shape)
+        scales[query ^ (RUN - 1)] = queries.scales[query] / RUN
+    for first in range(0, own + _PARTS, _STRETCH // BLOCK):
+        for index in range(first, min(first + _STRETCH // BLOCK, own + _PARTS)):
+            ahead = stored_block(layer, sealed, span, min(index + _PREFETCH_BLOCKS, own), kv_head)
+            prefetch(scales_of(ahead, KEY_SIDE))
+            prefetch(scales_of(ahead, KEY_SIDE) + LANES)
+            block = stored_block(layer, sealed, span, index, kv_head)
+            if index >= own:
+                block = plain_block(layer, span, index, kv_head)
+            store(key_scales + (index - first) * BLOCK, load_wide(scales_of(block, KEY_SIDE), BLOCK))
+            for run in range(0, _RUNS, TILE):
+                sums, some = tile_of(TILE, no_sums()), runs + run * 2 * RUN
+                if sealed is not None and index < own:
+                    sums = _multiply_runs(sums, some, block, ahead, shape, key_packing(sealed))
+                else:
+                    sums = _multiply_runs(sums, some, block, ahead, shape, None)
+                store_rows(pointer_to(np.int32, products) + run * _STRETCH + (index - first) * BLOCK, _STRETCH, sums)
+        for run in range(_RUNS):
+            logits = convert(np.float32, load_wide(pointer_to(np.int32, products) + run * _STRETCH, _STRETCH))
+            logits = logits * load_wide(key_scales, _STRETCH) * repeated(load_wide(scales + run * RUN, RUN), _STRETCH)
+            store(estimates + run * width + first * BLOCK // RUN, run_sums(logits, RUN))
+
+
+@compiled
+def _add_up_masses(masses: Pointer, estimates: Pointer, width: int, diagonal: int) -> None:
+    """Softmax each run's estimates up to its own, and add the probabilities by block of keys."""
+    for at in range(0, width // _RUNS, LANES):
+        store(masses + at, full(0.0))
+    for run in range(_RUNS):
+        row, end = estimates + run * width, diagonal * _RUNS + run + 1
+        peaks, total = full(NO_LOGIT), full(0.0)
+        for at in range(0, end, LANES):
+            peaks = maximum(peaks, keep_between(load(row + at), 0, end - at, NO_LOGIT))
+        peak = lane_max(peaks)
+        for at in range(0, width, LANES):
+            powers = keep_between(exp2(load(row + at) - peak), 0, end - at, 0.0)
+            store(row + at, powers)
+            total += powers
+        inverse = np.float32(1) / lane_sum(total)
+        for at in range(0, width // _RUNS, LANES):
+            store(masses + at, load(masses + at) + run_sums(load_wide(row + at * _RUNS, _MASSES), _RUNS) * inverse)
+
+
+@compiled
+def _mass_above(masses: Pointer, diagonal: int, bits: int) -> float:
+    """Of the first and the diagonal block, and of the others whose mass, read as an integer, is above `bits`."""
+    total = np.float64(masses[0]) + masses[diagonal]
+    for block in range(1, diagonal):
+        total += masses[block] if pointer_to(np.int32, masses)[block] > bits else 0
+    return float(total)
+
+
+@compiled
+def _choose(kept: Pointer, masses: Pointer, diagonal: int, threshold: float) -> None:
+    """Keep the first and the diagonal block, then others by falling mass until their share reaches `threshold`.
+
+    Floats above 0 sort like their bits, so bisecting those finds the lightest block to keep in linear time.
+    """
+    goal, lightest = threshold * _mass_above(masses, diagonal, -1), 0
+    for bit in range(30, -1, -1):
+        if _mass_above(masses, diagonal, (lightest | 1 << bit) - 1) >= goal:
+            lightest |= 1 << bit
+    total = _mass_above(masses, diagonal, lightest)
+    kept[0] = kept[diagonal] = 1
+    for block in range(1, diagonal):
+        bits = pointer_to(np.int32, masses)[block]
+        kept[block] = bits > lightest or (bits == lightest and total < goal)
+        total += masses[block] if bits == lightest else 0
+
+
+@compiled
+def _gather_queries(scratch: Pointer, layer: Layer, row: int, head: int) -> Queries:
+    """One head's queries, side by side."""
+    shape = layer.shape
+    (kv_head, member), size = divmod(head, shape.group), shape.padded_size
+    mixed, codes = queries_of(layer, kv_head, row, SPARSE_BLOCK, 0), pointer_to(np.int16, scratch + SPARSE_BLOCK)
+    for query in range(SPARSE_BLOCK):
+        scratch[query] = mixed.scales[query * shape.group + member]
+        for at in range(0, size, CHANNELS):
+            source = mixed.codes + (query * shape.group + member) * size
+            store(codes + query * size + at, load_wide(source + at, CHANNELS))
+    return Queries(codes, scratch, SPARSE_BLOCK, row, head, 0)
+
+
+@compiled
+def attend_sparsely(task: int, scratch: Pointer, layer: Layer, plan: Plan, sealed: Any, selection: Selection) -> None:
+    """One head of one block of queries."""
+    shape = layer.shape
+    head, item = divmod(task, plan.sparse_count[0])
+    row, kv_head = plan.sparse_rows[item], head // shape.group
+    span = span_of(layer, row)
+    diagonal = slot_of(span, row) // SPARSE_BLOCK
+    queries = _gather_queries(scratch, layer, row, head)
+    scratch += SPARSE_BLOCK + SPARSE_BLOCK * shape.padded_size // 2
+
+    width = (diagonal // LANES + 1) * _MASSES
+    masses = scratch + _RUNS * width
+    kept = selection.kept + (item * shape.kv_heads * shape.group + head) * (MAX_SLOTS // SPARSE_BLOCK)
+    _estimate(scratch, width, masses, queries, layer, sealed, kv_head)
+    _add_up_masses(masses, scratch, width, diagonal)
+    _choose(kept, masses, diagonal, selection.threshold)
+
+    work, listed = carve(scratch, shape), 0
+    for block in range((diagonal + 1) * _PARTS):
+        if kept[block // _PARTS]:
+            work.blocks[listed] = stored_block(layer, sealed, span, block, kv_head)
+            listed += 1
+    for padding in range(listed, listed + 2 * SEGMENT_BLOCKS):
+        work.blocks[padding] = work.blocks[listed - 1]
+    list_queries(work, layer, sealed, kv_head, row, SPARSE_BLOCK, 1, 0, ((diagonal + 1) * _PARTS - listed) * BLOCK)
+    sweep(work, queries, -(-listed * BLOCK // SEGMENT), shape, sealed, None)
+    save_states(work, plan, shape, plan.results[row * RESULT + FIRST_STATE], SPARSE_BLOCK, head, 1)

@@ -1,0 +1,232 @@
+"""A task's queries and blocks, and their integer products: a tile of queries against one segment at a time."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npu_forward.kernels.attention.pages import (
+    BLOCK,
+    CHANNELS,
+    KEY_SIDE,
+    PAIRS,
+    SEGMENT,
+    SEGMENT_BLOCKS,
+    VALUE_SIDE,
+    HeadShape,
+    Layer,
+    plain_block,
+    slot_of,
+    span_of,
+)
+from npu_forward.kernels.attention.plan import ITEM_QUERIES, visible_slots
+from npu_forward.kernels.attention.sealed import read_row, sealed_block, square_of
+from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.vector.dots import HAS_WIDE_REGISTERS, accumulate, tile_of
+from npu_forward.kernels.vector.lanes import full_wide, reinterpret
+from npu_forward.kernels.vector.memory import pointer_to, prefetch, store_rows
+from npu_forward.kernels.vector.types import LANES
+
+TILE = 8 if HAS_WIDE_REGISTERS else 2  # queries that meet a block together
+_SHORT_TILE = TILE // 2
+_SQUARE_PREFETCHES = 2 * PAIRS + 2
+
+
+class Work(NamedTuple):
+    """A thread's scratch. Slots and blocks count from the task's first segment."""
+
+    logits: Pointer  # float32 (TILE, SEGMENT); int32 products first, and weights last
+    weights: Pointer  # int16 (TILE, SEGMENT)
+    partials: Pointer  # float32 (3, TILE, LANES): reductions, before their lanes are folded
+    factors: Pointer  # float32 (3, LANES): one number for each query of the tile
+    products: Pointer  # int32 (TILE, padded size)
+    seen: Pointer  # int64 (queries, 2): the first slot that each query sees, and one past its last
+    own: Pointer  # int64 (queries,): the address of its own block at 16 bits
+    peaks: Pointer  # float32 (queries,); this and the next two are the running state of `softmax`
+    denominators: Pointer
+    sums: Pointer  # float32 (queries, padded size)
+    blocks: Pointer  # int64: the addresses of the task's blocks, and of a segment's more to prefetch
+
+
+class Tile(NamedTuple):
+    query: int  # the first, among the task's
+    queries: int
+    start: int  # the segment's first slot
+    blocks: Pointer  # the segment's, in `Work.blocks`
+    first: int  # the blocks of the segment that any of the queries sees
+    end: int
+    own: int  # the one among them to read at 16 bits though the cache is quantised, if any
+    own_address: int
+    ahead: int  # this tile prefetches the next segment's blocks from this byte on, `pace` bytes at a time
+    pace: int
+
+
+@compiled
+def carve(scratch: Pointer, shape: HeadShape) -> Work:
+    queries = (ITEM_QUERIES + shape.group + 2 * LANES) & -LANES
+    weights = scratch + TILE * SEGMENT
+    partials = weights + TILE * SEGMENT // 2
+    factors = partials + 3 * TILE * LANES
+    products = factors + 3 * LANES
+    seen = products + TILE * shape.padded_size
+    peaks = seen + 6 * queries
+    sums = peaks + 2 * queries
+    return Work(
+        scratch,
+        pointer_to(np.int16, weights),
+        partials,
+        factors,
+        pointer_to(np.int32, products),
+        pointer_to(np.int64, seen),
+        pointer_to(np.int64, seen + 4 * queries),
+        peaks,
+        peaks + queries,
+        sums,
+        pointer_to(np.int64, sums + queries * shape.padded_size),
+    )
+
+
+@compiled
+def stored_block(layer: Layer, sealed: Any, span: Pointer, block: int, kv_head: int) -> int:
+    """The address of a head's block as queries in later blocks read it."""
+    if sealed is None:
+        return plain_block(layer, span, block, kv_head)
+    return sealed_block(layer, sealed, span, block, kv_head)
+
+
+@compiled
+def list_blocks(
+    target: Pointer, layer: Layer, sealed: Any, kv_head: int, row: int, rows: int, window: int, first: int, end: int
+) -> None:
+    """The addresses of blocks `first` to `end - 1`. The nearest that the rows see stands in for one they do not."""
+    span = span_of(layer, row)
+    lowest = visible_slots(span, row, window)[0] // BLOCK
+    highest = (visible_slots(span, row + rows - 1, window)[1] - 1) // BLOCK
+    for block in range(first, end):
+        target[block - first] = stored_block(layer, sealed, span, min(max(block, lowest), highest), kv_head)
+
+
+@compiled
+def list_queries(
+    work: Work, layer: Layer, sealed: Any, kv_head: int, row: int, rows: int, heads: int, window: int, origin: int
+) -> None:
+    """Note what `heads` queries of each row see, with slots counted from `origin`."""
+    span = span_of(layer, row)
+    for offset in range(rows):
+        first, end = visible_slots(span, row + offset, window)
+        for query in range(offset * heads, (offset + 1) * heads):
+            work.seen[2 * query], work.seen[2 * query + 1] = first - origin, end - origin
+            if sealed is not None:
+                work.own[query] = plain_block(layer, span, slot_of(span, row + offset) // BLOCK, kv_head)
+
+
+@compiled
+def prefetch_pace(shape: HeadShape, sealed: Any, queries: int) -> int:
+    """Bytes between prefetches, such that a task's tiles fetch the next segment evenly while they work on one."""
+    head_bytes = shape.head_bytes
+    if sealed is not None:
+        head_bytes = sealed.format.head_bytes
+    prefetches = -(-queries // TILE) * 2 * (shape.padded_size // CHANNELS) * _SQUARE_PREFETCHES
+    return -(-head_bytes // prefetches)
+
+
+@compiled
+def next_tile(work: Work, shape: HeadShape, sealed: Any, query: int, queries: int, start: int, pace: int) -> Tile:
+    """The tile that begins at `query`. On a quantised cache, its queries all lie in one block."""
+    count, own, own_address = min(TILE, queries - query), -1, 0
+    if sealed is not None:
+        own, own_address = (work.seen[2 * query + 1] - 1 - start) // BLOCK, work.own[query]
+        while work.own[query + count - 1] != own_address:
+            count -= 1
+    first = max(work.seen[2 * query] - start, 0) // BLOCK
+    end = -(-min(work.seen[2 * (query + count) - 1] - start, SEGMENT) // BLOCK)
+    ahead = query // TILE * 2 * (shape.padded_size // CHANNELS) * _SQUARE_PREFETCHES * pace
+    return Tile(query, count, start, work.blocks + start // BLOCK, first, end, own, own_address, ahead, pace)
+
+
+@compiled
+def block_at(tile: Tile, block: int) -> int:
+    return tile.own_address if block == tile.own else int(tile.blocks[block])
+
+
+@compiled
+def _multiply_rows(sums: Any, rows: Pointer, stride: int, square: Any, packing: Any, ahead: Pointer, pace: int) -> Any:
+    for row in range(PAIRS):
+        prefetch(ahead)
+        prefetch(ahead + pace)
+        ahead += 2 * pace
+        sums = accumulate(sums, rows + 2 * row, stride, read_row(square, row, packing))
+    prefetch(ahead)
+    prefetch(ahead + pace)
+    return sums
+
+
+@compiled
+def _multiply_square(
+    sums: Any, rows: Pointer, stride: int, tile: Tile, block: int, side: int, index: int, shape: HeadShape, packing: Any
+) -> Any:
+    turn = side * (shape.padded_size // CHANNELS) + index
+    ahead = pointer_to(np.uint8, tile.blocks[block + SEGMENT_BLOCKS] + tile.ahead)
+    ahead += turn * _SQUARE_PREFETCHES * tile.pace
+    if packing is not None and block != tile.own:
+        square = square_of(tile.blocks[block], side, index, shape, packing)
+        return _multiply_rows(sums, rows, stride, square, packing, ahead, tile.pace)
+    square = square_of(block_at(tile, block), side, index, shape, None)
+    return _multiply_rows(sums, rows, stride, square, None, ahead, tile.pace)
+
+
+@compiled
+def key_packing(sealed: Any) -> Any:
+    if sealed is None:
+        return None
+    return sealed.format.keys
+
+
+@compiled
+def _value_packing(sealed: Any) -> Any:
+    if sealed is None:
+        return None
+    return sealed.format.values
+
+
+@compiled
+def no_sums() -> Any:
+    return reinterpret(np.int32, full_wide(0.0, BLOCK))
+
+
+@compiled
+def _multiply_keys(zeros: Any, work: Work, tile: Tile, queries: Pointer, shape: HeadShape, packing: Any) -> None:
+    for block in range(tile.first, tile.end):
+        sums = zeros
+        for index in range(shape.padded_size // CHANNELS):
+            rows = queries + index * CHANNELS
+            sums = _multiply_square(sums, rows, shape.padded_size, tile, block, KEY_SIDE, index, shape, packing)
+        store_rows(pointer_to(np.int32, work.logits) + block * BLOCK, SEGMENT, sums)
+
+
+@compiled
+def _multiply_values(zeros: Any, work: Work, tile: Tile, shape: HeadShape, packing: Any) -> None:
+    for index in range(shape.padded_size // CHANNELS):
+        sums = zeros
+        for block in range(tile.first, tile.end):
+            rows = work.weights + block * BLOCK
+            sums = _multiply_square(sums, rows, SEGMENT, tile, block, VALUE_SIDE, index, shape, packing)
+        store_rows(work.products + index * CHANNELS, shape.padded_size, sums)
+
+
+@compiled
+def multiply_keys(work: Work, tile: Tile, queries: Pointer, shape: HeadShape, sealed: Any) -> None:
+    """Into `work.logits`. Rows past the tile's last query may be computed too, and are never read."""
+    queries += tile.query * shape.padded_size
+    if tile.queries > _SHORT_TILE:
+        _multiply_keys(tile_of(TILE, no_sums()), work, tile, queries, shape, key_packing(sealed))
+    else:
+        _multiply_keys(tile_of(_SHORT_TILE, no_sums()), work, tile, queries, shape, key_packing(sealed))
+
+
+@compiled
+def multiply_values(work: Work, tile: Tile, shape: HeadShape, sealed: Any) -> None:
+    """From `work.weights` into `work.products`."""
+    if tile.queries > _SHORT_TILE:
+        _multiply_values(tile_of(TILE, no_sums()), work, tile, shape, _value_packing(sealed))
+    else:
+        _multiply_values(tile_of(_SHORT_TILE, no_sums()), work, tile, shape, _value_packing(sealed))
