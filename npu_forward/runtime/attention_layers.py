@@ -1,6 +1,7 @@
 """Connects a decoder's layers to the attention kernel and to the sequences' caches."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 
 from npu_forward.kernels.attention.pages import Layer
 from npu_forward.kernels.attention.plan import Plan
-from npu_forward.kernels.attention.steps import Attention, Span
-from npu_forward.kernels.program import Count, Step
+from npu_forward.kernels.attention.sealed import Sealed
+from npu_forward.kernels.attention.steps import Attention, Scoring, Span
+from npu_forward.kernels.program import Count, Program, Step
 from npu_forward.kernels.projection import Input
 from npu_forward.runtime.kv_cache import PagePool, SequenceCache
 
@@ -20,16 +22,32 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     cache: SequenceCache
     wanted: int = 1  # how many of the last ones need logits
+    sparse_end: int = 0  # of the prompt; see `sparse_prefill`
+    scoring: Scoring | None = None
 
 
 class AttentionLayers:
-    def __init__(self, pool: PagePool, windows: Sequence[int], max_rows: int) -> None:
-        """`windows` has each layer's sliding window, or 0."""
+    def __init__(
+        self,
+        pool: PagePool,
+        windows: Sequence[int],
+        max_rows: int,
+        open_pool: PagePool | None = None,
+        sparse_threshold: float | None = None,
+    ) -> None:
+        """`windows` has each layer's sliding window, or 0. A quantised `pool` comes with one for its open blocks."""
         self._windows = windows
-        self._attention = Attention(pool.shape, pool.memory, len(windows), max_rows)
+        sealed = Sealed(pool.sealed_as, pool.memory) if pool.sealed_as else None
+        plain = (open_pool or pool).memory
+        self._attention = Attention(pool.shape, plain, len(windows), max_rows, sealed, sparse_threshold)
+        self._scoring: dict[Step, Callable[[], list[Step]]] = {}  # by the step that they follow
 
     def set_chunks(self, chunks: Sequence[Chunk]) -> None:
-        spans = [Span(len(tokens), cache.slots, cache.table, wanted) for tokens, cache, wanted in chunks]
+        spans = []
+        for tokens, cache, wanted, sparse_end, scoring in chunks:
+            table, sealed_table = cache.tables
+            sparse_slots = sparse_end if cache.position < sparse_end else 0  # eviction makes slots start over
+            spans.append(Span(len(tokens), cache.slots, table, wanted, 0, sealed_table, sparse_slots, scoring))
         self._attention.set_spans(spans)
 
     def origins(self, index: int) -> NDArray[np.int64]:
@@ -47,8 +65,14 @@ class AttentionLayers:
         sinks: NDArray[np.float32] | None = None,
     ) -> list[Step]:
         """`place` makes the step that stores the layer's queries, keys and values."""
-        layer = self._attention.layer(index, logit_scale)
-        return [place(layer), *self._attention.steps(layer, self._plan(index), target, results, sinks)]
+        layer, plan = self._attention.layer(index, logit_scale), self._plan(index)
+        steps = [place(layer), *self._attention.steps(layer, plan, target, results, sinks)]
+        self._scoring[steps[-1]] = partial(self._attention.scoring_steps, layer, plan, sinks)
+        return steps
+
+    def with_scores(self, program: Program) -> Program:
+        """The same pass, for chunks that ask for scores."""
+        return Program([each for step in program.steps for each in (step, *self._scoring.get(step, list)())])
 
     def opening_steps(self) -> list[Step]:
         """For the start of the pass. Ask once every layer has its steps."""

@@ -1,6 +1,7 @@
 """`NPU_BATCH_CHECK`: computes every row of a pass alone too, and compares the logits bit for bit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,23 +16,28 @@ def check_batch(forward: ForwardPass, chunks: Sequence[Chunk]) -> list[BatchChec
     """Each chunk's mismatch, if any. Call it before the real pass: it leaves caches, costs and counts as they were."""
     if sum(len(chunk.tokens) for chunk in chunks) == 1:
         return [None]
-    starts = [chunk.cache.position for chunk in chunks]
-
-    def rewind() -> None:
-        for chunk, start in zip(chunks, starts, strict=True):
-            chunk.cache.truncate(start)
-
     with forward.launcher.unrecorded():
-        batched = forward.run([chunk._replace(wanted=len(chunk.tokens)) for chunk in chunks]).copy()
-        rewind()
+        with _on_trial(chunks) as trials:
+            batched = forward.run(trials).copy()
         alone = np.empty_like(batched)
-        singles = (chunk._replace(tokens=[token], wanted=1) for chunk in chunks for token in chunk.tokens)
-        for row, single in enumerate(singles):
-            alone[row] = forward.run([single])[0]
-        rewind()
+        with _on_trial(chunks) as trials:
+            singles = (Chunk([token], trial.cache) for trial in trials for token in trial.tokens)
+            for row, single in enumerate(singles):
+                alone[row] = forward.run([single])[0]
     ends = np.cumsum([len(chunk.tokens) for chunk in chunks])[:-1]
     pairs = zip(np.split(alone.view(np.uint32), ends), np.split(batched.view(np.uint32), ends), strict=True)
     return [_compare(*pair) for pair in pairs]
+
+
+@contextmanager
+def _on_trial(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    """The same tokens on borrowed caches, with every row wanted."""
+    trials = [Chunk(chunk.tokens, chunk.cache.borrow(), len(chunk.tokens)) for chunk in chunks]
+    try:
+        yield trials
+    finally:
+        for trial in trials:
+            trial.cache.release()
 
 
 def _compare(alone: NDArray[np.uint32], batched: NDArray[np.uint32]) -> BatchCheckError | None:

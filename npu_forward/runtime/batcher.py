@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import InputError
+from npu_forward.kernels.attention.plan import SPARSE_BLOCK
 from npu_forward.runtime.attention_layers import Chunk
 from npu_forward.runtime.batch_check import check_batch
 from npu_forward.runtime.forward import MAX_ROWS, MEGABYTE, ForwardPass
 from npu_forward.runtime.options import LoadOptions
 from npu_forward.runtime.prefix_cache import PrefixCache
 from npu_forward.runtime.sequence import FinishReason, Request, Sequence
+from npu_forward.runtime.sparse_prefill import whole_blocks
 from npu_forward.scheduler.batching import share_rows
 
 MAX_RUNNING = 64
@@ -48,13 +50,17 @@ class Batcher:
     def __init__(
         self, forward: ForwardPass, options: LoadOptions, checks: bool = False, speculator: Speculator | None = None
     ) -> None:
+        if checks:
+            forward.require_causal("NPU_BATCH_CHECK")
         self.forward, self.checks, self.speculator = forward, checks, speculator
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         pool, megabytes = forward.pool, options.prefix_cache_mb
-        pages = pool.pages // 4 if megabytes is None else int(megabytes * MEGABYTE // pool.shape.page_bytes)
+        pages = pool.pages // 4 if megabytes is None else int(megabytes * MEGABYTE // pool.page_bytes)
         self.prefix_cache = PrefixCache(pool, pages // forward.layers)
+        # Sliding layers give their old blocks back, unless the prefix cache holds them: so it gets only its share.
+        self._offered_blocks = pages // forward.layers if any(forward.decoder.windows) else forward.max_length
 
     @property
     def is_busy(self) -> bool:
@@ -64,8 +70,11 @@ class Batcher:
         forward = self.forward
         check_prompt(request.prompt, forward.vocabulary, forward.context)
         check_ids(list(request.options.logit_bias), forward.vocabulary)
-        self.waiting.append(Sequence(request, forward.new_cache(), forward.context))
-        return self.waiting[-1]
+        if request.prompt_logprobs:
+            forward.require_causal("prompt logprobs")
+        sequence = Sequence(request, forward.new_cache(), forward.max_length, forward.eviction, forward.is_sparse)
+        self.waiting.append(sequence)
+        return sequence
 
     def finish(self, sequence: Sequence, reason: FinishReason = "cancelled") -> None:
         """End a sequence, wherever it is. One that has ended keeps its reason."""
@@ -87,8 +96,9 @@ class Batcher:
         try:
             if speculator:
                 self._add_drafts(batch, speculator.propose(sequences))
+            mismatches = check_batch(self.forward, list(batch.values())) if self.checks else [None] * len(batch)
             started = time.perf_counter()
-            self._run(batch)
+            self._run(batch, mismatches)
             if speculator:
                 speculator.observe(sum(len(chunk.tokens) for chunk in batch.values()), time.perf_counter() - started)
         except BaseException as error:
@@ -113,10 +123,14 @@ class Batcher:
             self._preempt_youngest()
 
     def _resume(self, sequence: Sequence) -> None:
-        before = sequence.cache.position
-        self.prefix_cache.resume(sequence.tokens, sequence.first_wanted, sequence.cache, sequence.chain)
+        cache, before = sequence.cache, sequence.cache.position
+        self.prefix_cache.resume(sequence.prefix_labels, sequence.first_computed, cache, sequence.chain)
+        if (usable := whole_blocks(0, cache.position, sequence.sparse_end)) < cache.position:
+            cache.truncate(usable)
+            sequence.chain.pop()
+        cache.trim()
         if not sequence.generated:
-            sequence.cached_tokens += sequence.cache.position - before
+            sequence.cached_tokens += cache.position - before
 
     def _admit(self) -> None:
         """In order of arrival, while the pool has room for every running sequence's known tokens."""
@@ -124,7 +138,7 @@ class Batcher:
             sequence = self.waiting[0]
             sequence.cached_tokens *= sequence.generated > 0
             self._resume(sequence)
-            needed = sum(each.cache.pages_needed(each.pending) for each in [*self.running, sequence])
+            needed = sum(each.pages_needed for each in [*self.running, sequence])
             if not self.prefix_cache.make_room(needed):
                 self._drop_cache(sequence)
                 return
@@ -138,12 +152,22 @@ class Batcher:
             for sequence in self.running:
                 if sequence.pending > 1:
                     self._resume(sequence)  # a neighbour with the same prompt may be ahead
-            streaming = any(sequence.generated for sequence in self.running)
-            shares = share_rows([sequence.pending for sequence in self.running], MAX_ROWS, streaming)
-            rows = {sequence: share for sequence, share in zip(self.running, shares, strict=True) if share}
+            rows = {sequence: share for sequence, share in zip(self.running, self._shares(), strict=True) if share}
             if self.prefix_cache.make_room(sum(each.cache.pages_needed(share) for each, share in rows.items())):
                 return {sequence: self._chunk(sequence, share) for sequence, share in rows.items()}
             self._preempt_youngest()
+
+    def _shares(self) -> list[int]:
+        streaming = any(sequence.generated for sequence in self.running)
+        ready = [sequence.ready_rows for sequence in self.running]
+        shares = share_rows(ready, MAX_ROWS, streaming)
+        if self.forward.is_sparse:
+            oldest = next((index for index, rows in enumerate(ready) if rows > 1), None)
+            if oldest is not None:  # it must move on, even beside streams that leave it less than a block
+                shares[oldest] = max(shares[oldest], min(ready[oldest], SPARSE_BLOCK))
+            pairs = zip(self.running, shares, strict=True)
+            shares = [whole_blocks(each.cache.position, share, each.sparse_end) for each, share in pairs]
+        return shares
 
     def _preempt_youngest(self) -> None:
         self.waiting.appendleft(self.running[-1])
@@ -153,7 +177,8 @@ class Batcher:
     def _chunk(self, sequence: Sequence, rows: int) -> Chunk:
         start = sequence.cache.position
         wanted = max(start + rows - max(sequence.first_wanted, start), 0)
-        return Chunk(sequence.tokens[start : start + rows], sequence.cache, wanted)
+        scoring = sequence.evictor.scoring(sequence.cache, rows) if sequence.evictor else None
+        return Chunk(sequence.tokens[start : start + rows], sequence.cache, wanted, sequence.sparse_end, scoring)
 
     def _add_drafts(self, batch: dict[Sequence, Chunk], drafts: list[list[int]]) -> None:
         longer = {
@@ -163,10 +188,8 @@ class Batcher:
         if sum(chunk.cache.pages_needed(len(chunk.tokens)) for chunk in longer.values()) <= self.forward.pool.free:
             batch |= longer
 
-    def _run(self, batch: dict[Sequence, Chunk]) -> None:
-        chunks = list(batch.values())
-        mismatches = check_batch(self.forward, chunks) if self.checks else [None] * len(chunks)
-        logits, end = self.forward.run(chunks), 0
+    def _run(self, batch: dict[Sequence, Chunk], mismatches: Listed[Exception | None]) -> None:
+        logits, end = self.forward.run(list(batch.values())), 0
         for (sequence, chunk), mismatch in zip(batch.items(), mismatches, strict=True):
             first, end = end, end + chunk.wanted
             try:
@@ -186,7 +209,11 @@ class Batcher:
                 break
             sequence.take(row)
             position += 1
-        self.prefix_cache.offer(sequence.tokens, cache, sequence.chain)
+        if cache.position == cache.slots and len(sequence.chain) < self._offered_blocks:  # nothing evicted yet
+            self.prefix_cache.offer(sequence.prefix_labels, cache, sequence.chain)
+        cache.trim()
+        if sequence.evictor and not sequence.finish_reason:
+            sequence.evictor.follow(cache, chunk.scoring)
 
     def _unload(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

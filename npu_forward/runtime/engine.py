@@ -16,6 +16,7 @@ from npu_forward.errors import ForwardError, InputError
 from npu_forward.log import logger
 from npu_forward.packs.pack import TOKENIZER, Pack
 from npu_forward.runtime import sequence as token_level
+from npu_forward.runtime.attention_scores import prompt_scores
 from npu_forward.runtime.batcher import Batcher
 from npu_forward.runtime.importer import Model, open_pack
 from npu_forward.runtime.options import GenerationOptions, LoadOptions
@@ -136,6 +137,15 @@ class Engine:
             parts = prompt_logits(self.batcher, tokens)
             rows = (row for part in parts for row in part)
             return np.fromiter(rows, np.dtype((np.float32, self.batcher.forward.vocabulary)))
+
+    def attention_scores(self, ids: Sequence[int], window: int | None = None) -> NDArray[np.float32]:
+        """float32 (layers, len(ids)): the attention that each token gets, summed over the heads and the last queries.
+
+        `window` is the number of those queries. None means 1, and 0 gives zeros.
+        """
+        tokens = self.encode(ids)
+        with self._lock:
+            return prompt_scores(self.batcher, tokens, window)
 
     def submit(
         self, prompts: Sequence[Prompt], chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any

@@ -1,25 +1,32 @@
 """The one forward pass, over a ragged batch of rows from any number of sequences."""
 
+import bisect
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import InputError
 from npu_forward.kernels.attention.pages import BLOCK, HeadShape
+from npu_forward.kernels.buffers import round_up
+from npu_forward.kernels.program import Program
 from npu_forward.log import logger
 from npu_forward.machine import available_bytes
 from npu_forward.packs.pack import Pack
 from npu_forward.runtime.attention_layers import AttentionLayers, Chunk
+from npu_forward.runtime.cache_format import sealed_format
 from npu_forward.runtime.decoder_program import DecoderProgram
+from npu_forward.runtime.eviction import Eviction
 from npu_forward.runtime.families import describe
-from npu_forward.runtime.kv_cache import PagePool, SequenceCache
+from npu_forward.runtime.kv_cache import MAX_ROWS as MAX_ROWS
+from npu_forward.runtime.kv_cache import PagePool, QuantisedCache, SequenceCache, page_bytes
 from npu_forward.runtime.launcher import Launcher
 from npu_forward.runtime.options import LoadOptions
 from npu_forward.runtime.wiring import Wiring
 
-MAX_ROWS = 256
 MEGABYTE = 1 << 20
+_OPEN_POOL_BLOCKS = 384  # enough for every running sequence; only those in use take memory
 
 
 class ForwardPass:
@@ -28,16 +35,28 @@ class ForwardPass:
         self.pack = pack
         self.decoder = decoder = describe(pack.manifest.config)
         self.layers, self.vocabulary = decoder.num_hidden_layers, decoder.vocab_size
+        self._windows = decoder.windows
         shape = HeadShape.of(decoder.num_attention_heads, decoder.num_key_value_heads, decoder.head_dim)
         pool_bytes = options.kv_pool_mb * MEGABYTE if options.kv_pool_mb else available_bytes() / 2
-        self.pool = PagePool(shape, int(pool_bytes // shape.page_bytes))
-        self.context = self._context(options.ctx_size)
+        sealed_as = sealed_format(options, shape)
+        self.pool = PagePool(shape, int(pool_bytes // page_bytes(shape, sealed_as)), sealed_as)
+        self.open_pool = PagePool(shape, _OPEN_POOL_BLOCKS * self.layers) if sealed_as else None
+        self.eviction = self._eviction(options.kv_budget)
+        self.context, self.max_length = self._limits(options.ctx_size)  # of a prompt, and with its answer
+        self.is_sparse = (options.sparse_prefill or 1) < 1
+        threshold = options.sparse_prefill if self.is_sparse else None
         self.wiring = Wiring(MAX_ROWS, shows_floats)
-        self._attention = AttentionLayers(self.pool, decoder.windows, MAX_ROWS)
-        self._model = DecoderProgram(pack, decoder, self._attention, self.wiring, self.context)
+        self._attention = AttentionLayers(self.pool, self._windows, MAX_ROWS, self.open_pool, threshold)
+        self._model = DecoderProgram(pack, decoder, self._attention, self.wiring, self.max_length)
 
     def new_cache(self) -> SequenceCache:
-        return SequenceCache(self.pool, self.layers)
+        if self.open_pool:
+            return QuantisedCache(self.pool, self.layers, self._windows, self.open_pool)
+        return SequenceCache(self.pool, self.layers, self._windows)
+
+    def require_causal(self, purpose: str) -> None:
+        if self.is_sparse:
+            raise InputError(f"sparse_prefill is not causal, so it cannot go with {purpose}")
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """Extend each cache by its chunk, and return the wanted rows' logits, which the next pass overwrites.
@@ -57,18 +76,31 @@ class ForwardPass:
         model.rows.set(rows)
         model.wanted.set(wanted)
         self._attention.set_chunks(chunks)
-        self.launcher.run(model.program)
+        self.launcher.run(self._scoring_program if any(chunk.scoring for chunk in chunks) else model.program)
         for chunk in chunks:
             chunk.cache.advance(len(chunk.tokens))
         return model.logits[:wanted]
 
-    def _context(self, asked: int | None) -> int:
-        trained, held = self.decoder.max_position_embeddings, self.pool.pages // self.layers * BLOCK
+    @cached_property
+    def _scoring_program(self) -> Program:
+        return self._attention.with_scores(self._model.program)
+
+    def _eviction(self, budget: int | None) -> Eviction | None:
+        if budget and budget < max(self._windows):
+            raise InputError(f"kv_budget must be at least the model's sliding window of {max(self._windows)} tokens")
+        return Eviction(round_up(budget, BLOCK)) if budget else None
+
+    def _limits(self, asked: int | None) -> tuple[int, int]:
+        trained, pages_needed = self.decoder.max_position_embeddings, self.new_cache().pages_needed
         if asked and asked > trained:
             raise InputError(f"ctx_size {asked} is more than the model's context of {trained} tokens")
+        wanted = asked or trained
+        held = bisect.bisect_right(range(1, wanted + 1), self.pool.pages, key=pages_needed)
         if not held:
-            needed = self.layers * self.pool.shape.page_bytes / MEGABYTE
+            needed = pages_needed(1) * self.pool.page_bytes / MEGABYTE
             raise InputError(f"the KV pool is too small for this model; it needs at least {needed:.2f} MB")
-        if held < (asked or trained):
-            logger().info(f"the context is cut to {held} tokens, which is what the KV pool holds")
-        return min(asked or trained, held)
+        runs_on = self.eviction is not None and self.eviction.most_slots <= held
+        if held < wanted:
+            limited = "a prompt is limited" if runs_on else "the context is cut"
+            logger().info(f"{limited} to {held} tokens, which is what the KV pool holds")
+        return held, wanted if runs_on else held

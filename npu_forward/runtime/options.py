@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from npu_forward.errors import InputError, first_problem
 
@@ -39,7 +39,11 @@ class LoadOptions(DeviceOptions):
     """Tokens of prompt plus answer. Default: the model's. Memory is taken as it is used."""
     kv: Literal["16bit", "u8", "i8", "u4"] = "16bit"
     """Format of the KV cache. The smaller ones change the answer slightly."""
-    kv_budget: int | None = Field(default=None, ge=1)
+    kv_keys: Literal["channel", "token"] | None = None
+    """How a quantised cache groups its keys. Default: by channel, and by token for i8."""
+    kv_group: int | None = Field(default=None, ge=0)
+    """How many channels of a token share a range in a quantised cache. Default: 32. 0 is a whole head."""
+    kv_budget: int | None = Field(default=None, ge=192)
     """Keep about this many tokens per sequence, evicting the least attended. Changes the answer."""
     sparse_prefill: float | None = Field(default=None, gt=0, le=1)
     """Attend only to the blocks that hold this share of the estimated attention. Changes the answer."""
@@ -51,6 +55,14 @@ class LoadOptions(DeviceOptions):
     """Verify guessed tokens in a launch's spare rows. Never changes the output."""
     draft: str | Path | None = None
     """A small model with the same tokenizer, to guess with."""
+
+    @model_validator(mode="after")
+    def _check_cache(self) -> Self:
+        if self.kv == "16bit" and (self.kv_keys or self.kv_group is not None):
+            raise ValueError("kv_keys and kv_group are for a quantised cache; set kv to u8, i8 or u4")
+        if self.kv == "i8" and self.kv_keys == "channel":
+            raise ValueError("an i8 cache cannot group its keys by channel, as it has no zero point; use u8")
+        return self
 
 
 def _as_list(stop: Any) -> Any:

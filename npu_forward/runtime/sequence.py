@@ -8,10 +8,12 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_forward.runtime.eviction import Eviction, Evictor
 from npu_forward.runtime.kv_cache import SequenceCache
 from npu_forward.runtime.options import GenerationOptions
 from npu_forward.runtime.prefix_cache import Chain
 from npu_forward.runtime.sampling import Logprobs, Sampler, logprobs_of
+from npu_forward.runtime.sparse_prefill import prefix_labels, sparse_end
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -46,7 +48,14 @@ class Token(NamedTuple):
 class Sequence:
     """New tokens arrive in `unread`. Once `finish_reason` is set, no more will."""
 
-    def __init__(self, request: Request, cache: SequenceCache, context: int) -> None:
+    def __init__(
+        self,
+        request: Request,
+        cache: SequenceCache,
+        context: int,
+        eviction: Eviction | None = None,
+        sparse: bool = False,
+    ) -> None:
         self.request, self.cache = request, cache
         self.tokens = list(request.prompt)
         self.unread: deque[Token] = deque()
@@ -58,6 +67,11 @@ class Sequence:
         self.sampler = Sampler(request.options, request.prompt, request.choice)
         limit = request.options.max_tokens
         self.max_length = context if limit is None else min(context, len(self.tokens) + limit)
+        self.evictor = None
+        if eviction and self.max_length > eviction.most_slots:
+            self.evictor = Evictor(eviction, len(self.tokens), cache.layers)
+        self.sparse_end = sparse_end(len(self.tokens)) if sparse else 0
+        self._sparse_labels = prefix_labels(self.tokens, self.sparse_end)
         self.started = self.prompt_done = self.last_token_at = time.perf_counter()
 
     @property
@@ -68,6 +82,28 @@ class Sequence:
     def pending(self) -> int:
         """Tokens that have yet to go through the model."""
         return len(self.tokens) - self.cache.position
+
+    @property
+    def ready_rows(self) -> int:
+        """The pending tokens that one chunk may take."""
+        position = self.cache.position
+        return min(self.pending, self.evictor.next_stop(position) - position) if self.evictor else self.pending
+
+    @property
+    def pages_needed(self) -> int:
+        """For every pending token."""
+        room = self.evictor.peak_slots - self.cache.slots if self.evictor else self.pending
+        return self.cache.pages_needed(min(self.pending, room))
+
+    @property
+    def prefix_labels(self) -> list[int]:
+        """What the prefix cache knows the tokens by."""
+        return self._sparse_labels + self.tokens[self.sparse_end :] if self.sparse_end else self.tokens
+
+    @property
+    def first_computed(self) -> int:
+        """The first position that the prefix cache cannot supply, because its logits or its scores are needed."""
+        return min(self.first_wanted, self.evictor.first_scoring) if self.evictor else self.first_wanted
 
     @property
     def first_wanted(self) -> int:
