@@ -152,6 +152,6 @@ class TextWorker:
             pool_pages=pool.pages,
             used_pages=pool.pages - pool.free,
             cached_pages=batcher.prefix_cache.pages,
-            page_bytes=pool.shape.page_bytes,
+            page_bytes=pool.page_bytes,
             preemptions=batcher.preemptions,
         )
