@@ -10,9 +10,10 @@ from npu_forward.runtime.speech.aligner import Alignment
 from npu_forward.runtime.speech.transcript import Segment, Word
 from npu_forward.runtime.speech.vocabulary import Vocabulary
 
-_SENTENCE_ENDS = frozenset(".。!！?？")  # noqa: RUF001
-_OPENING_MARKS = frozenset("\"'“¿([{-")
-_CLOSING_MARKS = frozenset("\"'.。,，!！?？:：”)]}、")  # noqa: RUF001
+# Words are looked for in these as substrings, so a lone space, stripped, counts as an opening mark.
+_SENTENCE_ENDS = ".。!！?？"  # noqa: RUF001
+_OPENING_MARKS = "\"'“¿([{-"
+_CLOSING_MARKS = "\"'.。,，!！?？:：”)]}、"  # noqa: RUF001
 _LONGEST_TYPICAL = 0.7  # seconds
 _OVERHANG = 0.5  # seconds by which an edge word may stick out of its segment
 

@@ -1,0 +1,1 @@
+"""Whisper beside openai-whisper and faster-whisper. Each module is a command: `python -m benchmarks.speech.speed`."""
