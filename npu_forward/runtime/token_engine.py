@@ -30,7 +30,7 @@ def open_batcher(pack: Pack, options: LoadOptions) -> Batcher:
 
 
 def _speculator(forward: ForwardPass, options: LoadOptions) -> Speculator | None:
-    if options.speculate == "off" or options.kv_budget or options.sparse_prefill:
+    if options.speculate == "off" or forward.eviction or forward.is_sparse:
         if options.draft:
             logger().warning(
                 "the draft model is not used: speculation is off, as it is with eviction or sparse prefill"
@@ -42,6 +42,7 @@ def _speculator(forward: ForwardPass, options: LoadOptions) -> Speculator | None
 def prompt_logits(batcher: Batcher, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:
     """The logits of every position, a pass at a time. Each array is overwritten by the next pass."""
     forward = batcher.forward
+    forward.require_causal("the logits of a whole prompt")
     check_prompt(ids, forward.vocabulary, forward.context)
     cache = forward.new_cache()
     batcher.make_room(cache.pages_needed(len(ids)))

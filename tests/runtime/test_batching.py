@@ -5,29 +5,8 @@ import random
 import pytest
 
 from npu_forward.kernels.attention.pages import BLOCK
-from npu_forward.runtime.options import GenerationOptions
-from npu_forward.runtime.sequence import Request
+from tests.support.batches import megabytes, request, result, run
 from tests.support.tiny import random_ids
-
-
-def request(prompt, max_tokens=8, seed=None, **more):
-    options = GenerationOptions(max_tokens=max_tokens, temperature=0 if seed is None else 1, seed=seed)
-    return Request(prompt, options, logprobs=1, **more)
-
-
-def run(batcher, *requests):
-    sequences = [batcher.add(each) for each in requests]
-    while batcher.is_busy:
-        batcher.step()
-    return sequences
-
-
-def result(sequence):
-    return list(sequence.unread), sequence.prompt_logprobs, sequence.finish_reason
-
-
-def megabytes(batcher, blocks):
-    return blocks * batcher.forward.new_cache().pages_needed(BLOCK) * batcher.forward.pool.shape.page_bytes / 2**20
 
 
 def held_by_requests(batcher):
@@ -51,7 +30,9 @@ def test_random_arrivals_and_cancellations_in_a_small_pool_change_no_answer(load
         )
         for index in range(24)
     ]
-    batcher = load(kv_pool_mb=megabytes(plain, 10), prefix_cache_mb=megabytes(plain, 6), threads=1).batcher
+    batcher = load(
+        kv_pool_mb=megabytes(plain, 10 * BLOCK), prefix_cache_mb=megabytes(plain, 6 * BLOCK), threads=1
+    ).batcher
     sequences = []
     for each in requests:
         sequences.append(batcher.add(each))
@@ -101,7 +82,7 @@ def test_an_answer_is_cached_for_the_next_turn(load):
 
 
 def test_the_least_recently_used_prompt_is_evicted(load, plain):
-    batcher = load(prefix_cache_mb=megabytes(plain, 4)).batcher
+    batcher = load(prefix_cache_mb=megabytes(plain, 4 * BLOCK)).batcher
     a, b, c = (request(random_ids(2 * BLOCK + 1, seed)) for seed in range(3))
     assert [run(batcher, each)[0].cached_tokens // BLOCK for each in (a, b, a, c, a, b)] == [0, 0, 2, 0, 2, 0]
 
