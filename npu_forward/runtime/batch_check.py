@@ -26,7 +26,7 @@ def check_batch(forward: ForwardPass, chunks: Sequence[Chunk]) -> list[BatchChec
                 alone[row] = forward.run([single])[0]
     ends = np.cumsum([len(chunk.tokens) for chunk in chunks])[:-1]
     pairs = zip(np.split(alone.view(np.uint32), ends), np.split(batched.view(np.uint32), ends), strict=True)
-    return [_compare(*pair) for pair in pairs]
+    return [compare_rows(*pair) for pair in pairs]
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def _on_trial(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
             trial.cache.release()
 
 
-def _compare(alone: NDArray[np.uint32], batched: NDArray[np.uint32]) -> BatchCheckError | None:
+def compare_rows(alone: NDArray[np.uint32], batched: NDArray[np.uint32]) -> BatchCheckError | None:
     differs = alone != batched
     differing = int(differs.any(axis=1).sum())
     line = f"[batchcheck] rows M={len(alone)} identical={len(alone) - differing} differing={differing}"
