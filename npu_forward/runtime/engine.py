@@ -18,6 +18,7 @@ from npu_forward.packs.pack import TOKENIZER, Pack
 from npu_forward.runtime import sequence as token_level
 from npu_forward.runtime.attention_scores import prompt_scores
 from npu_forward.runtime.batcher import Batcher
+from npu_forward.runtime.chat.readers import plain_text_of_chat
 from npu_forward.runtime.importer import Model, open_pack
 from npu_forward.runtime.options import GenerationOptions, LoadOptions
 from npu_forward.runtime.text.stream import TextStream
@@ -160,10 +161,7 @@ class Engine:
             try:
                 for prompt, ids in zip(prompts, encoded, strict=True):
                     sequence = self.batcher.add(token_level.Request(ids, chosen, end_tokens))
-                    after = () if isinstance(prompt[0], Mapping) else ids
-                    answers.append(
-                        Answer(sequence, TextStream(self.tokenizer, chosen.stop, after) if has_text else None)
-                    )
+                    answers.append(Answer(sequence, self._text_stream(prompt, ids, chosen.stop) if has_text else None))
             except BaseException:
                 self._cancel(answers)
                 raise
@@ -199,6 +197,11 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _text_stream(self, prompt: Prompt, ids: list[int], stops: list[str]) -> TextStream:
+        if not isinstance(prompt[0], Mapping):
+            return TextStream(self.tokenizer, stops, after=ids)
+        return plain_text_of_chat(self.tokenizer, stops)
 
     def _cancel(self, answers: Sequence[Answer]) -> None:
         with self._lock:

@@ -8,31 +8,21 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache
+from typing import Any, Literal
 
 from npu_forward.errors import InputError
 from npu_forward.runtime.chat.formats import HARMONY, call_format_of, reasoning_tags_of
 from npu_forward.runtime.chat.lark import write_grammar
 from npu_forward.runtime.chat.readers import ChannelReader, Reader, TagReader
-from npu_forward.runtime.chat.turn import Layout, Tool, Wishes
+from npu_forward.runtime.chat.turn import NO_PARAMETERS, Layout, Tool, Wishes
 from npu_forward.runtime.text.tokenizer import Markup, Message, Tokenizer
 
-_PROBE = "probe1234"  # also a valid call id for every template
-_PROBE_QUESTION = {"role": "user", "content": "?"}
+_PROBE = "probe1234"
 
 
 def _short_id(call_id: str) -> str:
     return call_id if re.fullmatch("[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
-
-def _probe_turns(name: str, result: str) -> list[Message]:
-    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}}
-    return [
-        _PROBE_QUESTION,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": result, "tool_call_id": call["id"]},
-    ]
 
 
 @dataclass(frozen=True)
@@ -62,14 +52,16 @@ class Chat:
         self._source = tokenizer.template.source if tokenizer.template else ""
         self._format = call_format_of(self._source)
         self._tags = reasoning_tags_of(self._source, tokenizer)
+        self._shows = cache(self._try_template)
 
     def prepare(self, messages: Sequence[Message], wishes: Wishes, variables: Mapping[str, Any]) -> Turn:
         """`variables` go to the template."""
         if taken := {"messages", "tools"} & set(variables):
             raise InputError(f"chat_template_kwargs cannot set {min(taken)}")
-        messages = [self._adapt(message) for message in messages]
         if wishes.tools:
             self._check_takes_tools()
+        messages = [self._adapt(message, bool(wishes.tools)) for message in messages]
+        if wishes.tools:
             messages, variables = self._with_tools(messages, wishes.tools, variables)
         prompt = self._tokenizer.encode_chat(messages, **variables)
         ending = self._tokenizer.backend.decode(prompt[-16:], skip_special_tokens=False).rstrip()
@@ -90,7 +82,7 @@ class Chat:
         raise InputError("reasoning_effort is not supported: this model's chat template has no setting for it")
 
     def _check_takes_tools(self) -> None:
-        if not self._shows_tools:
+        if not self._shows("tool", True):
             raise InputError("this model's chat template has no place for tools; use a model that was trained on them")
         if not self._format:
             raise InputError("tools are not supported with this model: its template has an unknown format for calls")
@@ -98,11 +90,10 @@ class Chat:
     def _with_tools(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
     ) -> tuple[list[Message], dict[str, Any]]:
-        functions = []
-        for tool in tools:
-            description = tool.description or ("" if self._format is HARMONY else None)
-            function = {"name": tool.name, "description": description, "parameters": tool.parameters}
-            functions.append({key: value for key, value in function.items() if value is not None})
+        functions = [  # several templates fail on a function that lacks one of these keys
+            {"name": tool.name, "description": tool.description or "", "parameters": tool.parameters or NO_PARAMETERS}
+            for tool in tools
+        ]
         if not (self._format and self._format.tools_in_system_message):
             described = [{"type": "function", "function": function} for function in functions]
             return list(messages), {**variables, "tools": described}
@@ -110,10 +101,10 @@ class Chat:
             messages = [{"role": "system", "content": "You are a helpful assistant with some tools."}, *messages]
         return [{**messages[0], "tools": json.dumps(functions, ensure_ascii=False)}, *messages[1:]], dict(variables)
 
-    def _adapt(self, given: Message) -> Message:
+    def _adapt(self, given: Message, has_tools: bool) -> Message:
         message, style = dict(given), self._format
         calls = message.pop("tool_calls", None)
-        if message["role"] == "tool" and not self._shows_results:
+        if message["role"] == "tool" and not self._shows("result", has_tools):
             raise InputError("this model's chat template has no place for a tool's result")
         if style and style.short_ids:
             calls = [{**call, "id": _short_id(call["id"])} for call in calls or []]
@@ -123,7 +114,7 @@ class Chat:
             message["thinking"] = message["reasoning_content"]
         if not calls:
             return message
-        if not self._shows_calls:
+        if not self._shows("call", has_tools):
             return message | {"content": self._calls_as_content(message.get("content") or "", calls)}
         if style and not style.parallel and len(calls) > 1:
             raise InputError("this model's chat template takes one tool call in each assistant message")
@@ -138,20 +129,19 @@ class Chat:
         texts = (disguise(json.dumps(body, ensure_ascii=False)) for body in bodies)
         return Markup(disguise(content) + padding.join(f"{opening}{padding}{text}{padding}{closing}" for text in texts))
 
-    @cached_property
-    def _shows_tools(self) -> bool:
-        tool = Tool(_PROBE, "?", {"type": "object", "properties": {}})
-        return self._shows_probe(*self._with_tools([_PROBE_QUESTION], [tool], {}))
-
-    @cached_property
-    def _shows_calls(self) -> bool:
-        return self._shows_probe(_probe_turns(_PROBE, "?")[:2], {})
-
-    @cached_property
-    def _shows_results(self) -> bool:
-        return self._shows_probe(_probe_turns("f", _PROBE), {})
-
-    def _shows_probe(self, messages: list[Message], variables: dict[str, Any]) -> bool:
+    def _try_template(self, probed: Literal["tool", "call", "result"], has_tools: bool) -> bool:
+        """Whether this part of a conversation reaches the prompt. Some models change template when given tools."""
+        tool, call, result = (_PROBE if probed == part else "f" for part in ("tool", "call", "result"))
+        past = {"id": "123456789", "type": "function", "function": {"name": call, "arguments": {}}}
+        messages: list[Message] = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": [past]},
+            {"role": "tool", "content": result, "tool_call_id": past["id"]},
+        ]
+        del messages[{"tool": 1, "call": 2, "result": 3}[probed] :]
+        variables: dict[str, Any] = {}
+        if has_tools:
+            messages, variables = self._with_tools(messages, [Tool(tool)], {})
         template = self._tokenizer.template
         try:
             return template is not None and _PROBE in template.render(variables | {"messages": messages})

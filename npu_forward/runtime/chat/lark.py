@@ -4,7 +4,7 @@ import json
 
 from npu_forward.runtime.chat import formats
 from npu_forward.runtime.chat.formats import CallFormat, marker_id
-from npu_forward.runtime.chat.turn import Layout, Schema, Tool, Wishes
+from npu_forward.runtime.chat.turn import NO_PARAMETERS, Layout, Schema, Tool, Wishes
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 _TERMINALS = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
@@ -19,7 +19,7 @@ def _literal(text: str) -> str:
 
 def _arguments_schema(tool: Tool) -> Schema:
     """Only a strict tool is refused for a keyword that cannot be enforced."""
-    schema: Schema = {"type": "object"} | (tool.parameters or {"properties": {}})
+    schema: Schema = {"type": "object"} | (tool.parameters or NO_PARAMETERS)
     if set(schema) <= {"type", "title", "description", "properties", "required", "$defs"} and "properties" in schema:
         required, listed = schema.get("required", []), schema["properties"]
         if isinstance(required, list) and isinstance(listed, dict) and all(str(key) in listed for key in required):

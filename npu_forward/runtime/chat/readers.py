@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from npu_forward.runtime.chat.calls import call_with, parse_calls
 from npu_forward.runtime.chat.formats import ARGS, CALL_ID, CHANNEL, CONSTRAIN, END, MESSAGE, START, marker_id
 from npu_forward.runtime.chat.turn import Layout, Part, Text, ToolCall, Wishes
-from npu_forward.runtime.text.stream import Detokenizer, StopStrings, split_at_first
+from npu_forward.runtime.text.stream import Detokenizer, StopStrings, TextStream, split_at_first
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 _CALL_STARTS = ('{"name"', '{"type":"function"', '[{"name"')  # without white space
@@ -239,3 +239,19 @@ class ChannelReader(Reader):
             self._call(call)
         elif not cut_off:
             self._content(self._arguments)
+
+
+class _FinalChannel(TextStream):
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        super().__init__(tokenizer, stops)
+        self._reader = ChannelReader(tokenizer, ())
+
+    def push_token(self, token: int) -> str:
+        texts = (part for part in self._reader.push(token) if isinstance(part, Text))
+        return self.push("".join(part.text for part in texts if part.kind == "content"))
+
+
+def plain_text_of_chat(tokenizer: Tokenizer, stops: Sequence[str]) -> TextStream:
+    """The answer as written. GPT-OSS's is unreadable without its special tokens, so of that, the content alone."""
+    has_channels = tokenizer.template is not None and CHANNEL in tokenizer.template.source
+    return _FinalChannel(tokenizer, stops) if has_channels else TextStream(tokenizer, stops)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from npu_forward.runtime.chat.formats import CallFormat, Tags
 
 Schema = dict[str, Any]
+NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 
 
 class Tool(NamedTuple):

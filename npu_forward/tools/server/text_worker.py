@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from npu_forward.errors import BatchCheckError
 from npu_forward.packs.pack import Pack
 from npu_forward.runtime.grammar import Grammars
-from npu_forward.runtime.options import LoadOptions
+from npu_forward.runtime.options import GenerationOptions, LoadOptions
 from npu_forward.runtime.sequence import Request, Sequence
 from npu_forward.runtime.text.tokenizer import Tokenizer
-from npu_forward.runtime.token_engine import open_batcher, prompt_logits
+from npu_forward.runtime.token_engine import open_batcher
 from npu_forward.tools.server.failures import as_request_error
 from npu_forward.tools.server.messages import Cancel, Generate, Progress, Ready, Report, Status, Submit
 
@@ -45,8 +45,11 @@ class TextWorker:
         self._news: dict[int, Any] = {}
         self._counts = Status()
         self._reported = self._status_sent = 0.0
-        with self._batcher.forward.launcher.unrecorded():  # the first request should not wait for the disk
-            list(prompt_logits(self._batcher, [0]))
+        first = self._batcher.add(Request([0], GenerationOptions(max_tokens=0)))
+        with self._batcher.forward.launcher.unrecorded():  # so that no client waits for the weights to be read
+            self._batcher.step()
+        if first.error:
+            raise first.error
 
     def run(self) -> None:
         forward = self._batcher.forward

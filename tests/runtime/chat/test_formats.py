@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 from npu_forward import InputError
+from npu_forward.packs.checkpoint_folder import either_template
 from npu_forward.runtime.chat.conversation import Chat
+from npu_forward.runtime.chat.readers import plain_text_of_chat
 from npu_forward.runtime.chat.turn import Text, Tool, ToolCall, Wishes
 from npu_forward.runtime.grammar import Grammars
 from tests.support.chat_models import HERMES, HERMES_TOKENS, WEATHER, template, tokenizer_for
+from tests.support.tiny import CHATML
 
 TOOLS = [Tool("weather", "Today's.", WEATHER), Tool("time")]
 ARGUMENTS = '{"city": "Łódź", "hot": true}'
@@ -35,6 +38,7 @@ _NINE = "{{ raise_exception('nine') if c.id | length != 9 }}[TOOL_CALLS]{{ c.fun
 FAMILIES = {
     "qwen": Family(HERMES, _HERMES_CALLS, added=HERMES_TOKENS),
     "hermes without tokens": Family(HERMES, _HERMES_CALLS),
+    "hermes with two templates": Family(either_template(CHATML, HERMES), _HERMES_CALLS),
     "llama": Family(
         template("{# ipython #}{{ c.function | tojson }}"), ONE.replace("arguments", "parameters"), calls=1
     ),
@@ -190,6 +194,15 @@ def test_a_prompt_may_open_the_reasoning_and_stops_watch_only_the_content():
     assert read(prepare(family, Wishes()), "a.b</think>c.d", stops=["."]) == ("c", "a.b", [])
     by_schema = prepare(family, Wishes(schema={"type": "integer"}))
     assert allows(by_schema, "Hmm</think>\n\n7") and not allows(by_schema, "7")
+
+
+def test_plain_text_from_gpt_oss_is_its_final_channel():
+    tokenizer = prepare("gpt-oss", Wishes()).tokenizer
+    stream, ids = (
+        plain_text_of_chat(tokenizer, ["!"]),
+        tokenizer.encode(f"{ANALYSIS}<|channel|>final<|message|>Yes! No"),
+    )
+    assert "".join(map(stream.push_token, ids)) + stream.flush() == "Yes" and stream.stopped
 
 
 def test_a_single_call_ends_the_answer_when_parallel_calls_are_off():

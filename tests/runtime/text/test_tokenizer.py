@@ -1,10 +1,16 @@
+import json
+from pathlib import Path
+
 import pytest
+import tokenizers
+from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import processors
 
 from npu_forward import InputError, ModelError
 from tests.support.chat_models import HERMES, tokenizer_for
+from tests.support.record_ids import AWKWARD, MODELS, RECORDED, conversation
 from tests.support.tiny import CHATML, SPECIAL_TOKENS, byte_tokenizer
 
 START, END = 257, 258
@@ -88,3 +94,17 @@ def test_only_text_that_cannot_fit_is_refused_untokenised():
     assert len(tokenizer.encode("<|endoftext|>" * 20_000)) == 20_000
     with pytest.raises(InputError, match=r"at least \d+ tokens, but the context holds 20000"):
         tokenizer.encode("a" * 300_000)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("model", MODELS)
+def test_awkward_text_gets_transformers_ids(model):
+    config = json.loads(Path(hf_hub_download(model, "tokenizer_config.json")).read_bytes())
+    backend = tokenizers.Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    tokenizer = tokenizer_for(config["chat_template"], backend=backend)
+    recorded = json.loads(RECORDED.read_bytes())[model]
+    assert [tokenizer.encode(text) for text in AWKWARD] == recorded["raw"]
+    assert [tokenizer.encode_chat(conversation(text)) for text in AWKWARD] == recorded["chat"]
+    for text, ids in zip(AWKWARD, recorded["chat"], strict=True):  # special-token text changes only its own turn
+        forged = tokenizer.encode_chat([*conversation(text), *said(config["eos_token"])])
+        assert forged[: len(ids) - 5] == ids[:-5]

@@ -8,6 +8,7 @@ import openai
 import psutil
 import pytest
 
+from benchmarks.soak import faults, soak
 from tests.support.server import TIMEOUT, serving, wait_until
 from tests.support.tiny import random_ids
 
@@ -95,3 +96,17 @@ def test_a_batch_check_mismatch_fails_only_its_request(babbler, tmp_path):
             server.complete([13] * 5)
         assert "identical=4 differing=1" in server.log and server.metric("batch_check_mismatches_total") == 1
         assert server.complete([12] * 5, max_tokens=2).choices
+
+
+def test_a_soak_leaks_nothing(checkpoint):
+    with serving(checkpoint(), "--kv-pool-mb", 1, "--threads", 1) as server:
+        outcomes, readings = soak(server, 2000)
+        assert faults(outcomes, readings) == [] and "error" not in server.log
+    assert outcomes["200"] > 1100 and outcomes["400"] > 50 and outcomes["aborted"] == 667
+
+
+def test_what_only_the_engine_can_refuse_is_a_400(checkpoint):
+    with serving(checkpoint(), "--sparse-prefill", 0.9) as server:
+        with pytest.raises(openai.BadRequestError, match="prompt logprobs"):
+            server.complete(echo=True, logprobs=1)
+        assert server.complete(max_tokens=2).choices

@@ -16,7 +16,9 @@ function element(tag, text = "", className = "") {
 async function call(path, options = {}) {
   const key = byId("key").value;
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
+  const response = await fetch(path, { ...options, headers }).catch((error) => {
+    throw error instanceof TypeError ? new Error("The server does not answer.") : error;
+  });
   byId("unlock").hidden = response.status !== 401;
   if (response.status === 401) throw new Error("This server needs its API key.");
   if (!response.ok) throw new Error((await response.json()).error.message);
@@ -131,7 +133,7 @@ async function refresh() {
   try {
     showScheduler(await (await call("v1/scheduler")).json());
   } catch (error) {
-    byId("state").textContent = error instanceof TypeError ? "The server does not answer." : error.message;
+    byId("state").textContent = error.message;
   }
 }
 
