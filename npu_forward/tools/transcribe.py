@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Group, Parameter
+from cyclopts import Group, Parameter, validators
 
 from npu_forward.errors import InputError
 from npu_forward.log import logger
@@ -38,11 +38,12 @@ def _progress_bar() -> Iterator[Callable[[float, float], None]]:
 
 @app.default
 def transcribe(
-    audio: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    audio: str,
     /,
     *,
     model: ModelName,
     form: Annotated[Format, Parameter(name=["--format", "-f"])] = "text",
+    max_chars: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     log_format: LogFormat = "text",
     transcription: Annotated[TranscriptionOptions | None, Parameter(name="*", group=Group("Transcribing"))] = None,
     loading: DeviceLoading = None,
@@ -54,7 +55,12 @@ def transcribe(
         An audio or video file, or - for standard input.
     form
         json has the shape of OpenAI's verbose_json. With --words, json and vtt carry the time of every word.
+    max_chars
+        Cut srt and vtt cues, between words, to at most this many characters. Implies --words.
     """
+    if max_chars and form not in ("srt", "vtt"):
+        raise InputError("--max-chars is for subtitles; add --format srt or --format vtt")
+    options = given(transcription) | ({"words": True} if max_chars else {})
     if audio == "-" and sys.stdin.isatty():
         raise InputError("give a file, or pipe a recording to standard input")
     if audio != "-" and not Path(audio).expanduser().exists():  # before a model is downloaded for nothing
@@ -64,8 +70,8 @@ def transcribe(
     with Transcriber.load(model, **given(loading)) as transcriber, _progress_bar() as show:
         started = time.perf_counter()
         source = sys.stdin.buffer if audio == "-" else audio
-        transcript = transcriber.transcribe(source, progress=show, **given(transcription))
-    sys.stdout.buffer.write(transcript.formatted(form).encode())
+        transcript = transcriber.transcribe(source, progress=show, **options)
+    sys.stdout.buffer.write(transcript.formatted(form, max_chars).encode())
     found = f"language: {transcript.language}" if transcript.segments else "no speech found"
     logger().info(f"{transcript.duration:.1f} s of audio in {time.perf_counter() - started:.2f} s; {found}")
 

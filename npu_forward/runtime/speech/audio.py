@@ -18,6 +18,7 @@ Samples = NDArray[np.float32]
 Audio = str | os.PathLike[str] | IO[bytes] | NDArray[np.floating]
 
 _CHUNK = 5 * SAMPLE_RATE
+_LOWEST_RATE, _HIGHEST_RATE, _MOST_CHANNELS = 1000, 4_000_000, 64  # past these, resampling is ruinous or impossible
 # A playlist or a reference movie names other files and addresses. With no protocol allowed, none is opened.
 _OWN_BYTES_ONLY = {"protocol_whitelist": "none"}
 
@@ -62,8 +63,7 @@ def _read_file(file: IO[bytes], name: str) -> Iterator[Samples]:
             if stream is None:
                 raise InputError(f"{name} has no audio track")
             yield from _lead_in(container, stream)
-            for frame in _resampled(_decoded(container, stream, name)):
-                yield frame.to_ndarray()[0] * np.float32(1 / 32768)
+            yield from _resampled(_decoded(container, stream, name), name)
     except av.FFmpegError as error:
         raise InputError(f"{name} is not audio in a format that FFmpeg reads ({error.strerror})") from None
 
@@ -77,27 +77,37 @@ def _lead_in(container: Any, stream: Any) -> Iterator[Samples]:
 
 
 def _decoded(container: Any, stream: Any, name: str) -> Iterator[av.AudioFrame]:
-    """Like a player, this goes on past a damaged packet."""
-    sound, fault = 0, None
-    for packet in container.demux(stream):
-        try:
-            frames = packet.decode()
-        except av.InvalidDataError as error:
-            fault = error
-            continue
-        sound += len(frames)
-        yield from frames
-    if fault and not sound:
+    """Like a player, this goes on past a damaged packet, and stops where the container breaks off."""
+    has_sound, fault = False, None
+    try:
+        for packet in container.demux(stream):
+            try:
+                for frame in packet.decode():
+                    has_sound = True
+                    yield frame
+            except av.FFmpegError as error:
+                fault = error
+    except av.FFmpegError as error:
+        fault = error
+    if fault and not has_sound:
         raise fault
     if fault:
         logger().warning(f"{name} is damaged; what could not be decoded is left out")
 
 
-def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+def _resampled(frames: Iterator[av.AudioFrame], name: str) -> Iterator[Samples]:
     """Joined recordings and broadcasts change their rate or their channels midway."""
-    for _, alike in itertools.groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.rate)):
-        resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE, frame_size=_CHUNK)
-        for frame in alike:
-            frame.pts = None
-            yield from resampler.resample(frame)
-        yield from resampler.resample(None)
+    runs = itertools.groupby(frames, lambda frame: (frame.rate, frame.layout.nb_channels, frame.format.name))
+    for (rate, channels, _), alike in runs:
+        if not (_LOWEST_RATE <= rate <= _HIGHEST_RATE and channels <= _MOST_CHANNELS):
+            raise InputError(
+                f"{name} has {channels} channel(s) at {rate} Hz;"
+                f" the limits are {_MOST_CHANNELS} channels, and {_LOWEST_RATE} to {_HIGHEST_RATE} Hz"
+            )
+        # FFmpeg mixes down the layouts of loudspeakers. More channels are microphones, and are averaged.
+        resampler = av.AudioResampler("s16", "mono" if channels <= 8 else None, SAMPLE_RATE, frame_size=_CHUNK)
+        for frame in itertools.chain(alike, [None]):
+            if frame:
+                frame.pts = None
+            for part in resampler.resample(frame):
+                yield part.to_ndarray().reshape(part.samples, -1).mean(axis=1, dtype=np.float32) / 32768

@@ -74,14 +74,14 @@ class Transcriber:
             raise InputError("an English-only model cannot translate; use a multilingual one")
         prompt = (asked.prompt or "").strip()
         earlier = vocabulary.encode(f" {prompt}"[-_MAX_PROMPT_CHARACTERS:]) if prompt else []
-        with self._turn, Spectrogram(self._whisper.num_mel_bins) as spectrogram:
-            if self._is_closed:
-                raise ForwardError("the transcriber is closed")
-            with closing(read_audio(audio)) as chunks:
-                spectrogram.fill(_within_limit(chunks, asked.max_seconds, report))
-            self.encoder.forget()
-            language = language or self._language_of(spectrogram)
-            segments = list(self._segments(spectrogram, language, earlier, asked, report))
+        with Spectrogram(self._whisper.num_mel_bins) as spectrogram, closing(read_audio(audio)) as chunks:
+            spectrogram.fill(_within_limit(chunks, asked.max_seconds, report))
+            with self._turn:
+                if self._is_closed:
+                    raise ForwardError("the transcriber is closed")
+                self.encoder.forget()  # so that no caller can tell, by the time taken, what another one sent
+                language = language or self._language_of(spectrogram)
+                segments = list(self._segments(spectrogram, language, earlier, asked, report))
         duration = spectrogram.samples / SAMPLE_RATE
         report(duration, duration)
         text = vocabulary.decode(token for segment in segments for token in segment.tokens).strip()

@@ -2,7 +2,8 @@
 
 import html
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Literal, get_args
 
 from npu_forward.errors import InputError
@@ -58,16 +59,47 @@ class Transcript:
         words = {"words": [asdict(word) | {"word": word.word.strip()} for word in self.words]}
         return result | {"segments": segments} | (words if self.has_words else {})
 
-    def formatted(self, form: Format) -> str:
+    def formatted(self, form: Format, max_chars: int | None = None) -> str:
+        """`max_chars` cuts subtitles into shorter cues, between words, and so needs their times."""
+        cues = self.segments
+        if max_chars is not None:
+            if max_chars < 1 or not self.has_words:
+                raise InputError("max_chars must be positive, and needs a transcript made with words=True")
+            cues = [cue for segment in self.segments for cue in _shorter_cues(segment, max_chars)]
         if form == "text":
             return f"{self.text}\n" if self.text else ""
         if form == "json":
             return json.dumps(self.as_json(), ensure_ascii=False) + "\n"
         if form == "srt":
-            return "".join(_srt_cue(number, segment) for number, segment in enumerate(self.segments, 1))
+            return "".join(_srt_cue(number, segment) for number, segment in enumerate(cues, 1))
         if form == "vtt":
-            return "WEBVTT\n\n" + "".join(map(_vtt_cue, self.segments))
+            return "WEBVTT\n\n" + "".join(map(_vtt_cue, cues))
         raise InputError(f"the format {form!r} is not one of {', '.join(get_args(Format))}")
+
+
+def _spelled(words: list[Word]) -> str:
+    return "".join(word.word for word in words).strip()
+
+
+def _shorter_cues(segment: Segment, max_chars: int) -> list[Segment]:
+    """As few as the limit allows, and about equally long. A word that lasts no time stays with a neighbour."""
+    cuts = [at + 1 for at, word in enumerate(segment.words) if word.start < word.end][:-1]
+    units = [segment.words[first:end] for first, end in pairwise([0, *cuts, len(segment.words)])]
+
+    def grouped(limit: int) -> list[list[Word]]:
+        groups = units[:1]
+        for unit in units[1:]:
+            joined = groups[-1] + unit
+            groups[-1:] = [joined] if len(_spelled(joined)) <= limit else [groups[-1], unit]
+        return groups
+
+    fewest = len(grouped(max_chars))
+    if fewest == 1:
+        return [segment]
+    even = next(groups for limit in range(max_chars + 1) if len(groups := grouped(limit)) <= fewest)
+    return [
+        replace(segment, start=words[0].start, end=words[-1].end, text=_spelled(words), words=words) for words in even
+    ]
 
 
 def _clock(seconds: float, point: str) -> str:

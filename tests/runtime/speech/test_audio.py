@@ -88,10 +88,28 @@ def test_a_damaged_recording_gives_what_is_left(tmp_path):
     assert 140_000 < len(samples_of(io.BytesIO(content[:-700]))) < 160_000
 
 
-def test_a_recording_without_samples_is_empty(tmp_path):
-    with wave.open(str(tmp_path / "a.wav"), "wb") as file:
-        file.setparams((1, 2, 16_000, 0, "NONE", ""))
-    assert len(samples_of(tmp_path / "a.wav")) == 0
+def plain_wave(samples, channels=1, rate=16_000):
+    content = io.BytesIO()
+    with wave.open(content, "wb") as file:
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
+        file.writeframes(np.repeat(samples * 32768, channels).astype("<i2").tobytes())
+    return io.BytesIO(content.getvalue())
+
+
+def test_a_recording_without_samples_is_empty():
+    assert len(samples_of(plain_wave(np.zeros(0)))) == 0
+
+
+@pytest.mark.parametrize("channels", [3, 9, 64])
+def test_channels_without_a_layout_are_mixed(channels):
+    found = samples_of(plain_wave(chirp(rate=8000), channels, 8000))
+    np.testing.assert_allclose(found[100:-100], chirp()[100:-100], atol=0.01)
+
+
+@pytest.mark.parametrize(("channels", "rate"), [(65, 16_000), (1, 1), (1, 2**30)])
+def test_absurd_rates_and_channel_counts_are_refused(channels, rate):
+    with pytest.raises(InputError, match=f"{channels} channel.s. at {rate} Hz"):
+        samples_of(plain_wave(chirp(0.1), channels, rate))
 
 
 @pytest.mark.parametrize("content", [b"", b"Dear reader,\n" * 100, b"RIFF\0\0\0\0WAVEfmt ", b"%PDF-1.4" + bytes(999)])

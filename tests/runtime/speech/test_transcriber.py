@@ -146,18 +146,20 @@ def test_an_english_only_model_starts_without_language_or_task(tmp_path):
 @pytest.mark.hub
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_the_real_model_hears_what_was_said_and_when():
+    from benchmarks.speech.accuracy import plain_words
     from benchmarks.speech.clips import speak
 
-    first, second = speak("The weather is very nice today.", "en"), speak("We are going to the market.", "en")
+    said = ["Nobody in the family could decide what to do with the house.", "We are going to the market."]
+    first, second = (speak(sentence, "en") for sentence in said)
     resumes = len(first) / 16_000 + 3
     with Transcriber.load("openai/whisper-base") as whisper:
         found = whisper.transcribe(np.r_[first, np.zeros(48_000), second], words=True)
         spanish = speak("Buenos días. Hoy hace mucho calor en la ciudad.", "es")
         translated = whisper.transcribe(spanish, task="translate")
         hiss = whisper.transcribe(np.random.RandomState(0).normal(0, 0.002, 160_000))
-    assert (found.language, found.text) == ("en", "The weather is very nice today. We are going to the market.")
-    assert found.words[5].end < resumes - 2.5
-    assert resumes - 0.3 < found.words[6].end < resumes + 0.5
+    assert (found.language, plain_words(found.text)) == ("en", plain_words(" ".join(said)))
+    assert found.words[11].end == pytest.approx(resumes - 3.3, abs=0.3)
+    assert resumes - 0.3 < found.words[12].end < resumes + 0.5
     assert translated.language == "es"
-    assert "city" in translated.text
+    assert translated.text.startswith("Good morning")
     assert hiss.text == ""

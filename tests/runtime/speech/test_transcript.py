@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -31,6 +32,23 @@ def test_spoken_text_cannot_become_markup_or_another_cue():
 def test_word_times_in_vtt_rise_strictly():
     words = [Word(" a", 0.5, 1, 1), Word(" <", 1, 1, 1), Word(" c", 1, 2, 1), Word("d", 2, 3, 1)]
     assert transcript(words=words).formatted("vtt").splitlines()[3] == "a <00:00:01.000>&lt; c<00:00:02.000>d"
+
+
+@pytest.mark.parametrize(
+    ("max_chars", "cues"), [(1, ["aa", "bb", "cc dd", "ee ff"]), (14, ["aa bb cc dd", "ee ff"]), (17, ["whole"])]
+)
+def test_long_cues_are_cut_evenly_between_words_and_none_lasts_no_time(max_chars, cues):
+    edges = itertools.pairwise([1, 2, 3, 3, 4, 5, 5])
+    words = [Word(f" {letter * 2}", *span, 1) for letter, span in zip("abcdef", edges, strict=True)]
+    lines = transcript("whole", words).formatted("srt", max_chars).splitlines()
+    assert lines[2::4] == [*cues, "é"]
+    if max_chars == 14:
+        assert lines[1:6:4] == ["00:00:01,000 --> 00:00:04,000", "00:00:04,000 --> 00:00:05,000"]
+
+
+def test_cutting_cues_needs_word_times():
+    with pytest.raises(InputError, match="words=True"):
+        transcript().formatted("srt", 40)
 
 
 def test_json_is_what_the_official_client_expects():
