@@ -25,6 +25,7 @@ from npu_forward.kernels.vector.lanes import (
 )
 from npu_forward.kernels.vector.memory import load, load_wide, pointer_to, store, store_first
 from npu_forward.kernels.vector.pairs import lower_half, run_maxima, run_sums, upper_half
+from npu_forward.kernels.vector.powers import softmax_exp2
 from npu_forward.kernels.vector.types import LANES, Vector
 
 NO_LOGIT = -1e30  # finite, so that the difference of two is 0
@@ -77,7 +78,7 @@ def weigh(work: Work, tile: Tile, peaks: Vector) -> tuple[Vector, Vector]:
         first, end = seen_by(work, tile, at)
         denominator, total, largest = full_wide(0.0, BLOCK), full_wide(0.0, BLOCK), full_wide(1e-30, BLOCK)
         for block in range(tile.first, tile.end):
-            powers = exp2(load_wide(logits + block * BLOCK, BLOCK) - peak)
+            powers = softmax_exp2(load_wide(logits + block * BLOCK, BLOCK) - peak)
             weights = powers * load_wide(scales_of(block_at(tile, block), VALUE_SIDE), BLOCK)
             if is_partly_seen(block, first, end):
                 powers, weights = keep_seen(powers, block, first, end, 0.0), keep_seen(weights, block, first, end, 0.0)

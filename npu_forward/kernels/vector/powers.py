@@ -1,0 +1,46 @@
+"""Powers of two for softmax, whose inner loop is worth a shorter form where the CPU has one."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from npu_forward.kernels.compiler import compiled, primitive
+from npu_forward.kernels.vector.dots import FORM, join_registers
+from npu_forward.kernels.vector.lanes import exp2, multiply_add
+from npu_forward.kernels.vector.types import I16, I32, LANES, Vector, call, shuffle
+
+_FLOOR_QUIETLY, _CURRENT_ROUNDING = I32(9), I32(4)
+
+
+def _by_register(builder: Any, name: str, vectors: Any, *options: Any) -> Any:
+    """An AVX-512 instruction on every lane."""
+    registers = []
+    for first in range(0, vectors[0].type.count, LANES):
+        operands = [shuffle(builder, vector, range(first, first + LANES)) for vector in vectors]
+        unmasked = (ir.Constant(operands[0].type, None), I16(-1), _CURRENT_ROUNDING)
+        name_there = f"llvm.x86.avx512.mask.{name}.ps.512"
+        registers.append(call(builder, name_there, operands[0].type, *operands, *options, *unmasked))
+    return join_registers(builder, registers)
+
+
+@primitive
+def _above_floor(_typing: Any, vector: Any) -> Any:
+    return vector(vector), lambda _context, builder, _, values: _by_register(builder, "reduce", values, _FLOOR_QUIETLY)
+
+
+@primitive
+def _times_two_to_the_floor(_typing: Any, vector: Any, exponent: Any) -> Any:
+    return vector(vector, exponent), lambda _context, builder, _, values: _by_register(builder, "scalef", values)
+
+
+@compiled
+def _short_exp2(exponent: Vector) -> Vector:
+    fraction = _above_floor(exponent)
+    power = multiply_add(fraction, 1.3426684e-2, 5.2242474e-2)
+    power = multiply_add(power, fraction, 2.4128021e-1)
+    power = multiply_add(power, fraction, 6.9304484e-1)
+    return _times_two_to_the_floor(multiply_add(power, fraction, 1.0), exponent)
+
+
+# 2 ** exponent within 3e-6, exactly 1 at 0, for whole vectors of `LANES`. Below -100 it is 2 ** -100 at most.
+softmax_exp2 = _short_exp2 if FORM == "avx512-vnni" else exp2
