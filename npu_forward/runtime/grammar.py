@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from npu_forward.errors import InputError
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
+# For each byte of a mask, the most that its eight logits may be. A masked store would branch on every bit.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
+
 
 def _problem(matcher: LLMatcher) -> InputError:
     """The first line of llguidance's error, without its place in a grammar that the user has never seen."""
@@ -27,8 +31,7 @@ class GrammarConstraint:
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise _problem(self._matcher)
-        forbidden = np.unpackbits(~allowed, count=len(logits), bitorder="little").view(np.bool_)
-        np.copyto(logits, -np.inf, where=forbidden)
+        np.minimum(logits, _CEILINGS.take(allowed, axis=0).ravel()[: len(logits)], out=logits)
 
     def accept(self, token: int) -> bool:
         if not self._matcher.consume_token(token):

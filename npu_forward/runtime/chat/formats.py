@@ -15,6 +15,7 @@ class CallFormat:
     body: Literal["object", "list", "named", "channels"]
     opening: str = ""
     closing: str = ""
+    other_opening: str = ""  # that the model writes too, whatever its template says
     padding: str = ""  # on both sides of the body, and between calls
     arguments_key: str = "arguments"
     unmarked: bool = False  # an answer that is nothing but the body counts as a call too
@@ -23,13 +24,17 @@ class CallFormat:
     short_ids: bool = False  # the template insists on nine letters and digits
     writes_ids: bool = False  # the model writes an id of its own after the name
 
+    @property
+    def openings(self) -> list[str]:
+        return [marker for marker in (self.opening, self.other_opening) if marker]
+
 
 HERMES = CallFormat("object", "<tool_call>", "</tool_call>", padding="\n")
 LLAMA = CallFormat("object", arguments_key="parameters", unmarked=True, parallel=False)
 MISTRAL_LIST = CallFormat("list", "[TOOL_CALLS]", short_ids=True)
 MISTRAL_NAMED = CallFormat("named", "[TOOL_CALLS]", short_ids=True)
 MISTRAL_WITH_IDS = CallFormat("named", "[TOOL_CALLS]", short_ids=True, writes_ids=True)
-GRANITE = CallFormat("list", "<|tool_call|>", unmarked=True)
+GRANITE = CallFormat("list", "<|tool_call|>", other_opening="<tool_call>", unmarked=True)
 PHI = CallFormat("list", "<|tool_call|>", "<|/tool_call|>", unmarked=True, tools_in_system_message=True)
 HARMONY = CallFormat("channels", parallel=False)
 

@@ -7,7 +7,7 @@ from npu_forward.runtime.chat.formats import CallFormat, marker_id
 from npu_forward.runtime.chat.turn import NO_PARAMETERS, Layout, Schema, Tool, Wishes
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
-_TERMINALS = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
+_TERMINALS = ["TEXT: /(?s:.*)/", r"PROSE: /(\s*[^\[{\s](?s:.*))?/", r"SPACE: /[ \n]{1,2}/"]
 # White space is bounded, or a model that would rather not go on could fill its whole answer with it.
 _CONTENT_STYLE = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
 _ARGUMENTS_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -15,6 +15,11 @@ _ARGUMENTS_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 
 def _literal(text: str) -> str:
     return json.dumps(text) if text else ""
+
+
+def _talk(style: CallFormat | None) -> str:
+    """Free text that cannot be taken for a call without its marker."""
+    return "PROSE" if style and style.unmarked else "TEXT"
 
 
 def _arguments_schema(tool: Tool) -> Schema:
@@ -36,7 +41,7 @@ class _Writer:
     def tagged(self, layout: Layout) -> str:
         wishes, answers = self._wishes, []
         if not wishes.required:
-            answers.append(self._content(free=r"/\s*[^{\s](?s:.*)/" if layout.calls is formats.LLAMA else "TEXT"))
+            answers.append(self._content(free=_talk(layout.calls if self._tools else None)))
         if layout.calls and self._tools:
             answers.append(self._calls(layout.calls, after_text=not wishes.required and wishes.schema is None))
         answer = self._rule(" | ".join(answers))
@@ -68,7 +73,10 @@ class _Writer:
             body = f'SPACE? "[" {body} (", " {body})* "]"' if parallel else f'SPACE? "[" {body} "]"'
         padding, opening = _literal(style.padding), self._marker(style.opening)
         rest = self._rule(f"{padding} {body} {padding} {self._marker(style.closing)}")
-        first = self._text_until(style.opening) if after_text and opening else opening
+        first = opening
+        if after_text and opening:  # every way in which the reader would see a call begin
+            starts = " | ".join(self._text_until(marker, _talk(style)) for marker in style.openings)
+            first = f"({starts})?" if style.unmarked else f"({starts})"
         further = f"({padding} {opening} {rest})*" if parallel and style.body != "list" else ""
         return f"{first} {rest} {further}"
 
@@ -86,9 +94,9 @@ class _Writer:
         token = marker_id(self._tokenizer, marker)
         return _literal(marker) if token is None else f"<[{token}]>"
 
-    def _text_until(self, marker: str) -> str:
+    def _text_until(self, marker: str, text: str = "TEXT") -> str:
         is_spelled = marker_id(self._tokenizer, marker) is None
-        return self._rule(f"TEXT {self._marker(marker)}", "[lazy]" if is_spelled else "")
+        return self._rule(f"{text} {self._marker(marker)}", "[lazy]" if is_spelled else "")
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"rule{len(self.rules)}"

@@ -99,14 +99,15 @@ class TagReader(Reader):
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], layout: Layout, wishes: Wishes) -> None:
         self._format, self._wishes = layout.calls if wishes.tools else None, wishes
         self._think, self._end_think = layout.reasoning or ("", "")
-        self._opening, self._closing = (self._format.opening, self._format.closing) if self._format else ("", "")
+        self._openings, self._closing = (self._format.openings, self._format.closing) if self._format else ([], "")
         inner = [CALL_ID, ARGS] if self._format and self._format.body == "named" else []
-        super().__init__(tokenizer, stops, (), [self._think, self._end_think, self._opening, self._closing, *inner])
+        super().__init__(tokenizer, stops, (), [self._think, self._end_think, *self._openings, self._closing, *inner])
         self._special = {token.content for token in tokenizer.special.values()}
         self._state = "reasoning" if layout.is_reasoning else "start"
         self._follows_tag = layout.is_reasoning
         self._space = ""  # trailing, and held in case a tag follows
         self._body = ""  # of the call being written
+        self._lead_in = ""  # the text that opened it
         self.may_end_early |= not wishes.parallel
 
     @property
@@ -145,17 +146,17 @@ class TagReader(Reader):
 
     def _on_marker(self, marker: str) -> None:
         if self._state == "call":
-            if marker not in (self._opening, self._closing) or not self._complete_call():
+            if marker not in (*self._openings, self._closing) or not self._complete_call():
                 self._body += marker  # a part of the call, or text in one of its strings
-            elif marker == self._opening:
-                self._enter("call")
+            elif marker in self._openings:
+                self._open_call(marker)
         elif self._state == "reasoning" and marker == self._end_think:
             self._think = ""
             self._enter("start")
         elif self._state == "start" and marker == self._think:
             self._enter("reasoning")
-        elif marker == self._opening and (self._state == "start" or self._may_call_after_text):
-            self._enter("call")
+        elif marker in self._openings and (self._state == "start" or self._may_call_after_text):
+            self._open_call(marker)
         elif marker in self._spelled or marker not in (*self._special, self._think, self._end_think):
             self._on_text(marker)
 
@@ -173,6 +174,10 @@ class TagReader(Reader):
     def _enter(self, state: str) -> None:
         self._state, self._follows_tag, self._space = state, True, ""
 
+    def _open_call(self, marker: str) -> None:
+        self._lead_in = self._space + ("" if marker in self._special else marker)
+        self._enter("call")
+
     def _complete_call(self) -> bool:
         assert self._format
         calls, rest = parse_calls(self._body, self._format)
@@ -189,8 +194,7 @@ class TagReader(Reader):
 
     def _give_up_call(self) -> None:
         """What is no call after all is content, so that nothing that the model wrote is lost."""
-        tag = self._opening if self._state == "call" and self._opening not in self._special else ""
-        self._content(tag + self._body)
+        self._content(self._lead_in + self._body)
         self._state, self._body, self._follows_tag = "content", "", False
 
 

@@ -141,6 +141,12 @@ def test_a_strict_tool_leaves_the_model_free_to_talk_but_not_to_call_wrongly(fam
     assert not allows(turn, written.replace("Łódź", "Rome"))
 
 
+@pytest.mark.parametrize("opening", ["", "<tool_call>", "Sure. <tool_call>"])
+def test_a_strict_tool_is_enforced_however_its_call_opens(opening):
+    turn = prepare("granite", Wishes([TOOLS[0]._replace(strict=True)]))
+    assert allows(turn, f"{opening}[{ONE}]") and not allows(turn, f"{opening}[{ONE}]".replace("Łódź", "Rome"))
+
+
 @every_family
 def test_tools_past_calls_and_results_all_reach_the_prompt(family):
     call = {"id": "call_0123456789", "type": "function", "function": {"name": "<|im_end|>past", "arguments": {}}}
@@ -168,6 +174,8 @@ def test_tools_past_calls_and_results_all_reach_the_prompt(family):
         ("llama", '{"name": "Ada", "born": 1815}', ('{"name": "Ada", "born": 1815}', "", [])),
         ("llama", "{a, b} is a set ", ("{a, b} is a set ", "", [])),
         ("llama", f"{ONE}; {TWO}", ("", "", CALLS)),
+        ("granite", f"<tool_call>[{ONE}]", ("", "", CALLS[:1])),
+        ("granite", "Write <tool_call> first.", ("Write <tool_call> first.", "", [])),
         ("phi", f"[{ONE}]", ("", "", CALLS[:1])),
         ("gpt-oss", f"{ANALYSIS}<|channel|>final<|message|>Yes.", ("Yes.", "Hmm.", [])),
         ("gpt-oss", f"{ANALYSIS} to=functions.time<|channel|>commentary json<|message|>{{}}", ("", "Hmm.", CALLS[1:])),

@@ -1,5 +1,6 @@
 """A completion's reply, whole or streamed. Chat and text completions differ only in the shape of a choice."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -7,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import ClassVar
 
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from npu_forward.tools.server.failures import as_request_error
@@ -58,8 +60,13 @@ class Reply(ABC):
             async for batch in batches:
                 for news in batch:
                     events[news.choice].append(news)
+        is_small = generation.logprobs is None  # with them, a long answer would keep other streams waiting
+        response = self._whole(events) if is_small else await asyncio.to_thread(self._whole, events)
+        await response(scope, receive, send)
+
+    def _whole(self, events: list[list[Event]]) -> Response:
         choices = [self._whole_choice(index, its_events) for index, its_events in enumerate(events)]
-        await json_response(self._head | {"choices": choices} | self._totals())(scope, receive, send)
+        return json_response(self._head | {"choices": choices} | self._totals())
 
     async def _stream(self, batches: AsyncIterator[list[Event]], send: Send) -> None:
         async def write(data: bytes, is_last: bool = False) -> None:
