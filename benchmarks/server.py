@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import statistics
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +22,7 @@ _RECORD = {"type": "object", "properties": {"name": {"type": "string"}, "age": {
 _RECORDS = {"type": "array", "items": _RECORD | {"required": ["name", "age"]}, "minItems": 100}
 _JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": _RECORDS}}}
 _SAMPLED = {"temperature": 0.8, "top_p": 0.95, "frequency_penalty": 0.2}
+SECOND_TURN = "second turn"
 CELLS = {  # streams, and the request's fields
     "1 stream": (1, {}),
     "1 request, not streamed": (1, {"stream": False}),
@@ -67,34 +70,41 @@ def two_turns(server: Server, document: str) -> tuple[float, float, int]:
     return waits[0], waits[1], chunk.usage.prompt_tokens
 
 
+def print_table(rates: dict[str, list[tuple[float, float]]]) -> None:
+    """Medians over the rounds. A ratio is taken within each round, and the last column against the first row."""
+    print("| Work | Tokens/s | Over the Python API | Over the first row |\n|---|--:|--:|--:|")
+    for name, rounds in rates.items():
+        pairs = zip(rounds, next(iter(rates.values())), strict=True)
+        figures = [(served, served / direct, served / first) for (served, direct), (first, _) in pairs]
+        print("| {} | {:,.0f} | {:.2f} | {:.2f} |".format(name, *map(statistics.median, zip(*figures, strict=True))))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="prose to cut prompts from, of 3,000 tokens or more")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--cells", nargs="*", choices=CELLS, default=list(CELLS))
+    parser.add_argument("--cells", nargs="*", choices=[*CELLS, SECOND_TURN], default=[*CELLS, SECOND_TURN])
     parser.add_argument("--tokens", type=int, default=128, help="of each answer")
     parser.add_argument("--threads", type=int, default=physical_cores())
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
 
     tokenizer = Tokenizer(open_pack(given.model))
     cut, decode = excerpts(given.model, given.text), tokenizer.backend.decode
     options = ["--threads", given.threads, "--backend", "cpu", "--speculate", "off"]
     with serving(given.model, *options) as server, contestants.ours(given.model, given.threads) as python:
-        print("| Work | HTTP, tokens/s | Python, plain | HTTP over Python |\n|---|--:|--:|--:|")
-        for name in given.cells:
-            (streams, fields), served, direct = CELLS[name], [], []
-            for _ in range(given.rounds):
-                questions = [decode(cut(QUESTION_TOKENS)) for _ in range(streams)]
-                served.append(http_rate(server, questions, given.tokens, fields))
-                prompts = [tokenizer.encode_chat(chat(question)) for question in questions]
-                direct.append(streams * given.tokens / python.generate(prompts, given.tokens).total)
-            rates = statistics.median(served), statistics.median(direct)
-            print(f"| {name} | {rates[0]:,.0f} | {rates[1]:,.0f} | {rates[0] / rates[1]:.2f} |", flush=True)
-        turns = [two_turns(server, decode(cut(1960))) for _ in range(given.rounds)]
-        cold, warm, tokens = map(statistics.median, zip(*turns, strict=True))
-        print(f"\nA chat of {tokens:,.0f} tokens: {cold * 1e3:,.0f} ms to the first token, and {warm * 1e3:,.0f} ms")
-        print(f"on its second turn, which is {cold / warm:.0f} times sooner.")
+        rates = defaultdict(list)  # of HTTP and of Python. Cells take turns, because the machine's speed drifts.
+        for _, name in itertools.product(range(given.rounds), [name for name in given.cells if name in CELLS]):
+            streams, fields = CELLS[name]
+            questions = [decode(cut(QUESTION_TOKENS)) for _ in range(streams)]
+            direct = python.generate([tokenizer.encode_chat(chat(each)) for each in questions], given.tokens).total
+            rates[name].append((http_rate(server, questions, given.tokens, fields), streams * given.tokens / direct))
+        print_table(rates)
+        if SECOND_TURN in given.cells:
+            turns = [two_turns(server, decode(cut(1920))) for _ in range(given.rounds)]
+            cold, warm, tokens = map(statistics.median, zip(*turns, strict=True))
+            print(f"\nA chat of {tokens:,.0f} tokens: {cold * 1e3:,.0f} ms to the first token when cold, and")
+            print(f"{warm * 1e3:,.0f} ms on its second turn, which is {cold / warm:.0f} times sooner.")
 
 
 if __name__ == "__main__":

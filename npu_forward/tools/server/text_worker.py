@@ -20,11 +20,15 @@ from npu_forward.tools.server.messages import Cancel, Generate, Progress, Ready,
 if TYPE_CHECKING:
     from npu_forward.tools.server.worker import Channel
 
-# Each report wakes the HTTP process and the clients, which take a core from the passes. So tokens go out in
-# batches, at about a display's pace. A first token and an ending go at once.
-_SECONDS_BETWEEN_REPORTS = 0.04
 _SECONDS_BETWEEN_STATUSES = 0.25
 _SMOOTHING = 0.1
+
+
+def _seconds_between_reports(answers: int) -> float:
+    """A report wakes the HTTP process and each client, which take a core from the passes. So tokens go out in
+    batches, at about a display's pace. A first token and an ending do not wait.
+    """
+    return min(0.03 + 0.01 * answers, 0.1)
 
 
 @dataclass
@@ -135,7 +139,7 @@ class TextWorker:
     def _report(self, has_changed: bool) -> None:
         now = time.perf_counter()
         wants_status = has_changed or bool(self._news) or now - self._status_sent > _SECONDS_BETWEEN_STATUSES
-        if not wants_status and now - self._reported < _SECONDS_BETWEEN_REPORTS:
+        if not wants_status and now - self._reported < _seconds_between_reports(len(self._jobs)):
             return
         for sequence, job in self._jobs.items():
             if job.is_watched and sequence.unread:
