@@ -27,6 +27,7 @@ class Backend(Protocol):
     name: str
     families: tuple[KernelFamily, ...]  # narrowest first
     pays_for_padding: bool  # False if a launch costs only what its live rows do
+    has_contexts: bool  # True if it costs time to change from one family to another
 
     def is_resident(self, weights: Weights) -> bool:
         """Whether the weights stay on the device between launches."""
@@ -40,3 +41,16 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+class Device(Backend, Protocol):
+    """A backend with its own copy of the weights, which `auto` routes to beside the CPU."""
+
+    resident_bytes: int
+    faults: int
+
+    def holds(self, weights: Weights) -> bool:
+        """Whether the weights are on the device now. `is_resident` is also true while there is room for them."""
+
+    def upload(self, weights: Weights) -> bool:
+        """Copy the weights to the device to stay, or return False if there is no room."""

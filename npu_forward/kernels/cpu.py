@@ -14,10 +14,11 @@ from npu_forward.kernels.weights import Weights
 class CpuBackend:
     name = "cpu"
     pays_for_padding = False
+    has_contexts = False
 
     def __init__(self, team: Team, families: tuple[KernelFamily, ...] = STANDARD_FAMILIES) -> None:
         self.families = families
-        self._team = team
+        self.team = team
         self._groups = RowGroups()
         self._buffers: dict[tuple[int, int], tuple[NDArray[np.int8], NDArray[np.int32]]] = {}
         self._programs: dict[Weights, Program] = {}
@@ -37,7 +38,7 @@ class CpuBackend:
             self._programs[weights] = Program([Launch(weights, staged, results, self._groups)])
         staged[:rows] = activations
         self._groups.set_rows(family.physical_rows if self.pays_for_padding else rows)
-        self._team.run(self._programs[weights])
+        self.team.run(self._programs[weights])
         sums[:] = results[:rows]
         return touched
 

@@ -51,7 +51,7 @@ def decide(
         return Decision(rows, forced, Reason.FORCED)
     if not pays_for_padding:
         return Decision(rows, False, Reason.LIVE_ROWS)
-    narrow, wide = costs.narrow(widths.narrow), costs.wide
+    narrow, wide = costs.cost(widths.narrow, widths.narrow), costs.cost(widths.wide, rows)
     if wide is None:
         return Decision(rows, False, Reason.UNMEASURED)
     if narrow is None:

@@ -1,0 +1,171 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.routing import CHANGES, MACHINES, NARROW, WIDE, Machine, Simulation
+from npu_forward.scheduler import router as router_module
+from npu_forward.scheduler.costs import CPU, STALE_MS, Shape
+from npu_forward.scheduler.router import Demand, Router, Routes
+
+SHAPE = Shape(1000, 1000)
+TWO_FAMILIES = Routes((16, 128), 16)
+BESIDE_CPU = TWO_FAMILIES._replace(has_cpu=True)
+
+
+def router_with(routes, prices, cpu_per_row=None, upload_ms=0.0):
+    router = Router(routes)
+    router.book.record_upload(SHAPE, upload_ms)
+    for width in list(prices) * 3:
+        router.costs(SHAPE).record(width, width, prices[width])
+    for power in range(10) if cpu_per_row else ():
+        router.costs(SHAPE).record(CPU, 2**power, cpu_per_row * 2**power)
+    return router
+
+
+def launches(router, rows, resident=True):
+    """The (route, rows) of each launch of a pass with one projection. None of them is timed."""
+    demand, seen = Demand(SHAPE, rows), []
+    router.loaded = router.routes.widths[-1]
+    plan = router.plan([demand])
+    router.run(demand, plan.covers.get(demand), lambda *launch: seen.append(launch), resident)
+    router.finish(plan, 1)
+    assert [first for _, first, _ in seen] == [sum(each[2] for each in seen[:index]) for index in range(len(seen))]
+    return [(route, count) for route, _, count in seen]
+
+
+@given(narrow=st.floats(0.1, 10), wide=st.floats(0.1, 80), rows=st.integers(1, 128))
+def test_the_two_family_rule_is_the_special_case(narrow, wide, rows):
+    router = router_with(TWO_FAMILIES, {16: narrow, 128: wide})
+    demand = Demand(SHAPE, rows)
+    assert router.plan([demand]).covers[demand] == tuple(router.by_rule(demand))
+
+
+@pytest.mark.parametrize(
+    ("prices", "cpu_per_row", "rows", "expected"),
+    [
+        ({16: 1, 128: 2.7}, 0.2, 140, [(128, 128), (16, 12)]),
+        ({16: 1, 128: 2.7}, 0.2, 131, [(128, 128), (CPU, 3)]),
+        ({16: 1, 128: 2.7}, 0.2, 1, [(CPU, 1)]),
+        ({16: 1, 128: 2.7}, 0.01, 300, [(CPU, 300)]),
+        ({16: 1, 128: 6.5}, None, 273, [(128, 128), (128, 128), (16, 16), (16, 1)]),
+        ({16: 1, 32: 1.3, 128: 4}, 0.5, 177, [(128, 128), (32, 32), (16, 16), (CPU, 1)]),
+        ({32: 1}, None, 70, [(32, 32), (32, 32), (32, 6)]),
+    ],
+)
+def test_rows_take_the_cheapest_cover(prices, cpu_per_row, rows, expected):
+    routes = Routes(tuple(prices), min(prices), has_cpu=bool(cpu_per_row))
+    assert launches(router_with(routes, prices, cpu_per_row), rows) == expected
+
+
+@pytest.mark.parametrize(
+    ("forced", "rows", "expected"),
+    [
+        (None, 17, [(64, 17)]),
+        (None, 64, [(64, 64)]),
+        (None, 65, [(64, 64), (64, 1)]),
+        (False, 64, [(64, 64)]),
+        (False, 65, [(128, 65)]),
+        (True, 40, [(64, 16), (64, 16), (64, 8)]),
+    ],
+)
+def test_a_padded_family_carries_its_physical_rows_unless_a_split_is_forced(forced, rows, expected):
+    assert launches(router_with(Routes((64, 128), 16, forced_split=forced), {64: 1, 128: 5}), rows) == expected
+
+
+@pytest.mark.parametrize(
+    ("forced", "cpu_per_row", "expected"),
+    [
+        (True, 1, [(16, 16), (16, 4)]),
+        (True, 0.01, [(CPU, 16), (CPU, 4)]),
+        (False, 1, [(128, 20)]),
+        (False, 0.01, [(CPU, 20)]),
+    ],
+)
+def test_beside_a_cpu_forcing_fixes_the_width_and_not_the_device(forced, cpu_per_row, expected):
+    router = router_with(BESIDE_CPU._replace(forced_split=forced), {16: 1, 128: 2.1}, cpu_per_row)
+    assert launches(router, 20) == expected
+
+
+@pytest.mark.parametrize("forced", [None, True])
+def test_weights_that_are_not_resident_are_neither_split_nor_timed(forced):
+    router = router_with(TWO_FAMILIES._replace(forced_split=forced), {16: 1, 128: 10})
+    assert launches(router, 145, resident=False) == [(128, 128), (128, 17)]
+    for _ in range(3):
+        router.run(Demand(SHAPE, 17), None, lambda *_: 0.001, resident=False)
+    assert router.costs(SHAPE).cost(128, 17) == 10
+
+
+def test_weights_are_uploaded_once_the_saving_has_paid_for_it():
+    router = router_with(BESIDE_CPU, {16: 1, 128: 2}, cpu_per_row=0.1, upload_ms=35)  # 128 rows save 10.8 ms
+    assert [launches(router, 128)[0][0] for _ in range(5)] == [CPU, CPU, CPU, 128, 128]
+    assert launches(router, 16) == [(16, 16)]
+
+
+def test_an_expert_gets_a_cover_for_its_own_rows_within_the_planned_families():
+    router, planned = router_with(BESIDE_CPU, {16: 1, 128: 2}, cpu_per_row=0.1), Demand(SHAPE, 128)
+    plan = router.plan([planned])
+    assert [router.cover_for(plan, planned, rows)[0].route for rows in (100, 16, 2)] == [128, CPU, CPU]
+
+
+def test_a_switch_is_measured_apart_from_the_launch():
+    simulation = Simulation(Machine(2.7, 2.5, "slower"))
+    simulation.excess(measured=1)
+    shape = Shape(2048, 2048)
+    assert simulation.router.switch_ms == pytest.approx(2.5, rel=0.2)
+    assert simulation.router.costs(shape).cost(16, 16) == pytest.approx(simulation.machine.cost(shape, 16, 16), rel=0.2)
+
+
+def test_neighbouring_projections_do_not_ping_pong():
+    def switches_in_a_pass(switch_ms):
+        simulation = Simulation(Machine(2.7, switch_ms, "slower"))
+        for _ in range(50):
+            simulation.run_pass(140)
+        return simulation.switches / 50
+
+    assert switches_in_a_pass(2.5) < 4 < 20 < switches_in_a_pass(0)
+
+
+def test_noise_does_not_flap_a_route(monkeypatch):
+    def changes_between_level_routes():
+        router, noise, demand, routes = Router(BESIDE_CPU), random.Random(0), Demand(SHAPE, 16), []
+        router.book.record_upload(SHAPE, 0)
+        for _ in range(2000):
+            plan = router.plan([demand])
+            if demand in plan.probes:
+                router.probe(plan, demand, lambda *_: noise.gauss(1, 0.1))
+            router.run(demand, plan.covers[demand], lambda *_: noise.gauss(1, 0.1))
+            router.finish(plan, 10)
+            routes.append(plan.covers[demand][0].route)
+        return sum(map(int.__ne__, routes, routes[1:]))
+
+    with_hysteresis = changes_between_level_routes()
+    monkeypatch.setattr(router_module, "HYSTERESIS", 1)
+    assert with_hysteresis <= 20 < changes_between_level_routes()
+
+
+@pytest.mark.parametrize(("cpu_kind", "abandoned"), [("faster", [NARROW, WIDE]), ("slower", [CPU, NARROW])])
+def test_an_abandoned_route_is_probed_again_within_two_percent_of_the_time(cpu_kind, abandoned):
+    simulation = Simulation(Machine(2.0, 2.5, cpu_kind))
+    for _ in range(20):
+        simulation.run_pass(128)
+    started, switches = simulation.ms, simulation.switches
+    simulation.ms_by_route.clear()
+    while simulation.ms - started < 30 * STALE_MS:
+        simulation.run_pass(128)
+    assert all(simulation.ms_by_route[route] for route in abandoned)
+    assert simulation.switches > switches
+    assert sum(simulation.ms_by_route[route] for route in abandoned) < 0.02 * (simulation.ms - started)
+
+
+@pytest.mark.parametrize("number", range(len(MACHINES)), ids=lambda number: str(MACHINES[number]))
+def test_on_a_virtual_clock_the_total_is_near_the_best_before_and_after_a_change(number):
+    simulation = Simulation(MACHINES[number])
+    assert simulation.excess(measured=150) < 0.05
+    assert simulation.excess_after(list(CHANGES)[number % len(CHANGES)], measured=150) < 0.05
+
+
+@pytest.mark.parametrize("policy", ["wide", "rule"])
+def test_the_simpler_policies_are_not_near_the_best(policy):
+    assert Simulation(Machine(2.7, 2.5, "faster for few rows"), policy).excess(measured=150) > 0.05
