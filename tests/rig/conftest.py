@@ -1,0 +1,3 @@
+import os
+
+collect_ignore = [] if "RIG_DEVICE" in os.environ else ["inside"]
