@@ -1,6 +1,5 @@
 """Opens the backend that the options ask for."""
 
-import functools
 import platform
 import re
 from pathlib import Path
@@ -31,7 +30,7 @@ def projection_shapes(pack: Pack) -> dict[str, tuple[int, int]]:
 
 
 def open_launcher(pack: Pack, options: DeviceOptions, settings: Settings) -> Launcher:
-    team, status = Team(options.threads or physical_cores()), ""
+    team, found = Team(options.threads or physical_cores()), ""
     if options.backend in ("auto", "xdna"):
         try:
             return _open_npu_launcher(team, pack, options, settings)
@@ -39,9 +38,9 @@ def open_launcher(pack: Pack, options: DeviceOptions, settings: Settings) -> Lau
             if options.backend == "xdna":
                 team.close()
                 raise
-            _say_once(status := f"running on the CPU: {error}")
+            found = f"running on the CPU: {error}"
     backend = EmulateBackend if options.backend == "emulate" else CpuBackend
-    return Launcher(team, backend(team, pack.manifest.families), settings.forced_split, status=status)
+    return Launcher(team, backend(team, pack.manifest.families), settings.forced_split, found=found)
 
 
 def usable_npu() -> Npu:
@@ -83,21 +82,16 @@ def _open_npu_launcher(team: Team, pack: Pack, options: DeviceOptions, settings:
     folder = (options.kernels or pack.folder / KERNELS).expanduser()
     backend = open_npu(team, folder, set(projection_shapes(pack).values()), settings.home, auto=auto)
     if not auto:
-        return Launcher(team, backend, settings.forced_split, status=f"every projection runs on {name}")
+        return Launcher(team, backend, settings.forced_split, found=f"every projection runs on {name}")
     from npu_forward.runtime.saved_costs import SavedCosts
 
     setting = f"{_processor()} ({FORM}), {team.threads} threads, {pack.manifest.weights}, {backend.identity}"
     saved = SavedCosts(settings.home / "npu" / "costs", setting)
-    _say_once(status := f"found {name}; each launch runs there or on the CPU, whichever is faster")
-    return Launcher(team, backend, settings.forced_split, beside_cpu=True, saved=saved, status=status)
+    found = f"found {name}; each launch runs there or on the CPU, whichever is faster"
+    return Launcher(team, backend, settings.forced_split, beside_cpu=True, saved=saved, found=found)
 
 
 def _processor() -> str:
     with Path("/proc/cpuinfo").open() as cpuinfo:
         match = re.search(r"^model name\s*: (.*)", cpuinfo.read(4096), re.MULTILINE)
     return match[1] if match else platform.machine()
-
-
-@functools.cache
-def _say_once(status: str) -> None:
-    logger().info(status)

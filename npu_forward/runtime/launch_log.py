@@ -1,5 +1,6 @@
 """Says, once each, that a chunk was split, that one was not, and that the NPU is in use."""
 
+import functools
 from collections.abc import Mapping
 
 from npu_forward.log import logger
@@ -7,6 +8,13 @@ from npu_forward.scheduler.costs import CPU
 from npu_forward.scheduler.covers import Cover
 from npu_forward.scheduler.router import Demand, Router
 from npu_forward.scheduler.split import Reason, blocks
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    """However many models the process loads."""
+    if text:
+        logger().info(text)
 
 
 def cover_text(cover: Cover, names: Mapping[int, str]) -> str:

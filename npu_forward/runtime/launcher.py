@@ -17,7 +17,7 @@ from npu_forward.kernels.program import Program
 from npu_forward.kernels.team import Team
 from npu_forward.kernels.weights import Weights
 from npu_forward.log import logger
-from npu_forward.runtime.launch_log import LaunchLog, cover_text
+from npu_forward.runtime.launch_log import LaunchLog, cover_text, say_once
 from npu_forward.scheduler.costs import CPU, Shape
 from npu_forward.scheduler.covers import Cover, Share
 from npu_forward.scheduler.router import Demand, Plan, Router, Routes
@@ -72,11 +72,14 @@ class Launcher:
         *,
         beside_cpu: bool = False,
         saved: "SavedCosts | None" = None,
-        status: str = "",
+        found: str = "",
     ) -> None:
-        """With `beside_cpu` the backend is a `Device`, which gets the rows that it is faster for, until it fails."""
+        """With `beside_cpu` the backend is a `Device`, which gets the rows that it is faster for, until it fails.
+
+        `found` is logged with the first pass, so that a refused prompt still gets only its one line.
+        """
         self.team, self.backend = team, backend
-        self.status = status or f"launches run on the {backend.name} backend"
+        self._found, self.status = found, found or f"launches run on the {backend.name} backend"
         self.counts: Counter[str] = Counter()  # launches by route
         self._device = cast(Device, backend) if beside_cpu else None
         self._families = {family.physical_rows: family for family in reversed(backend.families)}
@@ -105,7 +108,10 @@ class Launcher:
         return self.backend.pays_for_padding and not self.router.routes.has_cpu
 
     def run(self, program: Program) -> None:
-        layout = self._layouts.get(program) or self._layouts.setdefault(program, _Layout(program))
+        layout = self._layouts.get(program)
+        if layout is None:
+            layout = self._layouts[program] = _Layout(program)
+            say_once(self._found)
         if self._only_walks:
             self.team.run(program)  # nothing to decide, so Python stays out of the pass
             self._count_walked(layout.groups)

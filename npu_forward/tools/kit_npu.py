@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import App, Parameter
 
 from npu_forward.errors import InputError, LaunchError
+from npu_forward.log import logger
 from npu_forward.runtime.options import DeviceOptions
 from npu_forward.settings import read_settings
 from npu_forward.tools.command import DeviceLoading, LogFormat, ModelName
@@ -51,7 +52,6 @@ def kernels(
     from npu_forward.kernels.xdna.build import build_kernels
     from npu_forward.kernels.xdna.system import find_npu
     from npu_forward.kernels.xdna.toolchain import STOCK_DESIGN, Design, python_of
-    from npu_forward.log import logger
     from npu_forward.runtime.backends import KERNELS, projection_shapes
     from npu_forward.runtime.importer import open_pack
 
@@ -139,6 +139,7 @@ def costs(
     options = loading or DeviceOptions()
     pack = open_pack(model, options.weights)
     launcher = open_launcher(pack, options, read_settings())
+    logger().info(launcher.status)
     try:
         shapes = survey(pack, launcher)
     except LaunchError as error:
