@@ -14,6 +14,7 @@ from npu_forward.kernels.program import Program, Step, count
 from npu_forward.kernels.projection import scale_row
 from npu_forward.kernels.vector.types import LANES
 from npu_forward.packs.pack import Pack
+from npu_forward.runtime.batch_check import compare_rows
 from npu_forward.runtime.kv_cache import SequenceCache
 from npu_forward.runtime.launcher import Launcher
 from npu_forward.runtime.speech.config import WINDOW_POSITIONS, Whisper
@@ -23,7 +24,9 @@ from npu_forward.runtime.wiring import RowSet, Wiring
 
 
 class Decoder:
-    def __init__(self, pack: Pack, whisper: Whisper, launcher: Launcher, window: SequenceCache) -> None:
+    def __init__(self, pack: Pack, whisper: Whisper, launcher: Launcher, window: SequenceCache, checks: bool) -> None:
+        """`window` is the encoder's cache. With `checks`, each pass of several rows is also computed row by row."""
+        self._checks = checks
         self._pack, self._whisper, self._launcher, self._window = pack, whisper, launcher, window
         self.capacity = capacity = whisper.max_target_positions
         self._embedding = pack.tensor("embedding", (whisper.vocab_size, whisper.d_model))
@@ -40,16 +43,30 @@ class Decoder:
 
         The next pass overwrites the result. A `tapped` pass also fills `alignment_logits`.
         """
+        if first + len(tokens) > self.capacity:
+            raise ValueError(f"{first + len(tokens)} tokens do not fit the decoder's {self.capacity} positions")
+        if self._checks and len(tokens) > 1:
+            self._check(tokens, first)
+        return self._pass(self._tapped_program if tapped else self.program, tokens, first, wanted)
+
+    def _check(self, tokens: Sequence[int], first: int) -> None:
+        with self._launcher.unrecorded():
+            batched = self._pass(self.program, tokens, first, len(tokens)).copy()
+            alone = np.empty_like(batched)
+            for row, token in enumerate(tokens):
+                alone[row] = self._pass(self.program, [token], first + row, 1)[0]
+        if mismatch := compare_rows(alone.view(np.uint32), batched.view(np.uint32)):
+            raise mismatch
+
+    def _pass(self, program: Program, tokens: Sequence[int], first: int, wanted: int) -> NDArray[np.float32]:
         rows = len(tokens)
-        if first + rows > self.capacity:
-            raise ValueError(f"{first + rows} tokens do not fit the decoder's {self.capacity} positions")
         np.add(self._embedding.take(tokens, axis=0), self._positions[first:][:rows], out=self._stack.hidden[:rows])
         self._rows.set(rows)
         self._wanted.set(wanted)
         self._skipped[0] = rows - wanted
         self._own.set_spans([Span(rows, first, self._cache.table, wanted)])
         self._cross.set_spans([Span(rows, 0, self._window.table, wanted, keys=WINDOW_POSITIONS)])
-        self._launcher.run(self._tapped_program if tapped else self.program)
+        self._launcher.run(program)
         return self._logits[:wanted]
 
     @cached_property

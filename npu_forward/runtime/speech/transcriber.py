@@ -39,9 +39,10 @@ class Transcriber:
             raise ModelError(f"{pack.manifest.source.name} is a text model and cannot transcribe; use a Whisper model")
         self.pack, self._whisper = pack, describe_speech(pack.manifest.config)
         self.vocabulary = Vocabulary(pack, self._whisper.vocab_size)
-        self.launcher = open_launcher(pack, options or DeviceOptions(), read_settings())
+        settings = read_settings()
+        self.launcher = open_launcher(pack, options or DeviceOptions(), settings)
         self.encoder = Encoder(pack, self._whisper, self.launcher)
-        self.decoder = Decoder(pack, self._whisper, self.launcher, self.encoder.cache)
+        self.decoder = Decoder(pack, self._whisper, self.launcher, self.encoder.cache, settings.batch_check == "1")
         self._turn, self._is_closed = threading.Lock(), False
 
     @classmethod

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from npu_forward import ForwardError, InputError, Transcriber
+from npu_forward import BatchCheckError, ForwardError, InputError, Transcriber
+from npu_forward.kernels.cpu import EmulateBackend
 from npu_forward.runtime.speech.decoding import Attempt, WindowDecoder
 from tests.support.tiny_speech import ZERO, chirp, write_audio, write_speech_checkpoint
 
@@ -31,6 +32,22 @@ def test_every_route_gives_the_same_bits(speech_checkpoint, expected, monkeypatc
     with Transcriber.load(speech_checkpoint, backend=backend, threads=threads) as other:
         assert other.transcribe(chirp(35), words=True, temperature=0.4) == expected
         assert all(route.startswith(backend) for route in other.launcher.describe()["launches"])
+
+
+def test_the_batch_check_changes_nothing_and_catches_a_wrong_row(speech_checkpoint, transcriber, monkeypatch):
+    monkeypatch.setenv("NPU_BATCH_CHECK", "1")
+    with Transcriber.load(speech_checkpoint, backend="emulate") as checked:
+        assert checked.transcribe(chirp(), words=True) == transcriber.transcribe(chirp(), words=True)
+        launch = EmulateBackend.launch
+
+        def spoil_second_rows(backend, family, weights, activations, sums):
+            warm = launch(backend, family, weights, activations, sums)
+            sums[1:2, 0] += 1000
+            return warm
+
+        monkeypatch.setattr(EmulateBackend, "launch", spoil_second_rows)
+        with pytest.raises(BatchCheckError, match="of 3 batched rows differ"):
+            checked.transcribe(chirp())
 
 
 def test_calls_from_several_threads_do_not_mix(transcriber):
