@@ -105,10 +105,11 @@ def spread_row(row: int, _scratch: Pointer, source: Input, routes: Routes, targe
 
 @compiled
 def gate_place(place: int, scratch: Pointer, gate_up: Output, gate: Gate, routes: Routes, target: Input) -> None:
-    """Experts' inner channels have nothing in common, so each has its own row of smoothing."""
+    """Experts' inner channels have nothing in common, so each has its own means and smoothing."""
     expert, shared = routes.expert_at[place], target.rotation
     apply_gate(place, scratch, gate_up, gate, expert)
-    rotation = Rotation(shared.channel_scales + expert * shared.width, shared.mix, shared.parts, shared.width)
+    own = expert * shared.width
+    rotation = Rotation(shared.channel_scales + own, shared.mix, shared.parts, shared.width, shared.shifts + own)
     write_input(Input(rotation, target.codes, target.scales, target.floats, target.shows_floats), place, scratch)
 
 

@@ -30,6 +30,7 @@ class Rotation(NamedTuple):
     mix: Pointer  # float32 (parts, parts): orthogonal, over the square root of a part's width
     parts: int
     width: int
+    shifts: Pointer  # float32 (width,): added after the channel scales, to take out the channels' means
 
 
 class Input(NamedTuple):
@@ -66,7 +67,8 @@ def read_output(output: Output, row: int, column: int, matrix: int = 0) -> Vecto
 @compiled
 def _hadamard(values: Pointer, rotation: Rotation) -> None:
     for at in range(0, rotation.width, PANEL):
-        block = load_wide(values + at, PANEL) * load_wide(rotation.channel_scales + at, PANEL)
+        scales, shifts = load_wide(rotation.channel_scales + at, PANEL), load_wide(rotation.shifts + at, PANEL)
+        block = multiply_add(load_wide(values + at, PANEL), scales, shifts)
         block = butterfly(butterfly(butterfly(block, 1), 2), 4)
         store(values + at, butterfly(butterfly(butterfly(block, 8), 16), 32))
     distance = PANEL

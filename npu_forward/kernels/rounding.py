@@ -1,11 +1,11 @@
-"""Import's kernels for 4-bit weights: rounding in which later inputs make up for the errors of earlier ones."""
+"""Import's kernels: rounding in which later inputs make up for the errors of earlier ones."""
 
 import numpy as np
 
 from npu_forward.kernels.compiler import Pointer, compiled
 from npu_forward.kernels.projection import Rotation, rotate
-from npu_forward.kernels.vector.lanes import full_wide, multiply_add
-from npu_forward.kernels.vector.memory import load_wide, store
+from npu_forward.kernels.vector.lanes import full_wide, maximum, minimum, multiply_add
+from npu_forward.kernels.vector.memory import load_wide, store, store_rows
 from npu_forward.kernels.weights import PANEL
 
 REACH = 256  # `nearest` has an entry for every half from -REACH / 2 up to REACH / 2
@@ -21,42 +21,52 @@ def rotate_row(row: int, scratch: Pointer, rows: Pointer, rotation: Rotation) ->
 
 
 @compiled
+def _earlier_errors(errors: Pointer, count: int, factors: Pointer, width: int, sums: Pointer) -> None:
+    """For `_TOGETHER` rows of factors, the sum of the first `count` errors times their factors."""
+    a = b = c = d = full_wide(0.0, PANEL)
+    for earlier in range(count):
+        error = load_wide(errors + earlier * PANEL, PANEL)
+        a = multiply_add(error, factors[earlier], a)
+        b = multiply_add(error, factors[width + earlier], b)
+        c = multiply_add(error, factors[2 * width + earlier], c)
+        d = multiply_add(error, factors[3 * width + earlier], d)
+    store_rows(sums, PANEL, (a, b, c, d))
+
+
+@compiled
 def round_panel(
     panel: int,
     scratch: Pointer,
     weights: Pointer,
+    scales: Pointer,
     feedback: Pointer,
     levels: Pointer,
     nearest: Pointer,
+    all_errors: Pointer,
     codes: Pointer,
     width: int,
 ) -> None:
-    """Input k of a channel gets the level nearest to weights[k] + sum over j < k of feedback[k, j] * error[j].
+    """A channel's input k gets the level nearest to weights[k] / scale + sum over j < k of feedback[k, j] * error[j].
 
-    `weights` and `codes` are (panels, width, PANEL). Weights come in the levels' unit, and become their errors.
+    `weights` and `codes` are (channels, width). Errors are (panels, width, PANEL), so that lanes are channels.
     """
-    errors, chosen = weights + panel * width * PANEL, codes + panel * width * PANEL
+    start = panel * PANEL * width
+    errors, scale = all_errors + start, load_wide(scales + panel * PANEL, PANEL)
     for first in range(0, width, _TOGETHER):
-        factors = feedback + first * width
-        a = b = c = d = full_wide(0.0, PANEL)
-        for earlier in range(first):
-            error = load_wide(errors + earlier * PANEL, PANEL)
-            a = multiply_add(error, factors[earlier], a)
-            b = multiply_add(error, factors[width + earlier], b)
-            c = multiply_add(error, factors[2 * width + earlier], c)
-            d = multiply_add(error, factors[3 * width + earlier], d)
-        store(scratch, a)
-        store(scratch + PANEL, b)
-        store(scratch + 2 * PANEL, c)
-        store(scratch + 3 * PANEL, d)
+        _earlier_errors(errors, first, feedback + first * width, width, scratch)
+        for lane in range(PANEL):
+            for at in range(first, first + _TOGETHER):
+                errors[at * PANEL + lane] = weights[start + lane * width + at]
         for at in range(first, first + _TOGETHER):
-            target = load_wide(errors + at * PANEL, PANEL) + load_wide(scratch + (at - first) * PANEL, PANEL)
+            weight = load_wide(errors + at * PANEL, PANEL) / scale
+            store(errors + at * PANEL, weight)
+            target = weight + load_wide(scratch + (at - first) * PANEL, PANEL)
             for earlier in range(first, at):
                 target = multiply_add(
                     load_wide(errors + earlier * PANEL, PANEL), feedback[at * width + earlier], target
                 )
-            store(scratch, multiply_add(target, 2.0, REACH))
+            store(scratch, minimum(maximum(multiply_add(target, 2.0, REACH), 0.0), 2 * REACH - 1))
             for lane in range(PANEL):
-                code = nearest[min(max(np.int32(scratch[lane]), 0), 2 * REACH - 1)]
-                chosen[at * PANEL + lane] = code
+                code = nearest[np.int32(scratch[lane])]
+                codes[start + lane * width + at] = code
                 errors[at * PANEL + lane] -= levels[code]

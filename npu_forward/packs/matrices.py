@@ -1,4 +1,4 @@
-"""The float32 linear algebra of a 4-bit import, in place and in fixed blocks.
+"""The float32 linear algebra of an import, in place and in fixed blocks.
 
 Each block is one single-threaded BLAS call, so the result does not depend on the number of cores. BLAS's own threads
 also spin, which makes small products a hundred times slower on a busy machine.

@@ -36,10 +36,11 @@ def rotation_parts(width: int) -> int:
     return width // (width & -width)
 
 
-def rotation_of(channel_scales: NDArray[Any], mix: NDArray[Any]) -> Rotation:
+def rotation_of(channel_scales: NDArray[Any], mix: NDArray[Any], centre: NDArray[Any] | float = 0) -> Rotation:
     width, parts = channel_scales.shape[-1], len(mix)
     normalised_mix = mix / math.sqrt(width // parts)
-    return Rotation(channel_scales.astype(np.float32), normalised_mix.astype(np.float32), parts, width)
+    shifts = (-centre * channel_scales).astype(np.float32)
+    return Rotation(channel_scales.astype(np.float32), normalised_mix.astype(np.float32), parts, width, shifts)
 
 
 class Tensors:
@@ -75,10 +76,11 @@ class Tensors:
         panels = self.tensor(f"{name}.panels", (matrices, outputs // PANEL, stripes, PANEL, GROUP), np.int8)
         column_sums = self.tensor(f"{name}.column_sums", (matrices, outputs), np.int32)
         smoothing = self.tensor(f"{name}.smoothing", (matrices, inputs) if own_inputs else (inputs,), np.float32)
+        centre = self.tensor(f"{name}.centre", smoothing.shape, np.float32) if f"{name}.centre" in self.tensors else 0
         mix = self.tensor(f"{name}.mix", (rotation_parts(inputs),) * 2, np.float32)
         return Projection(
             Weights(name, panels, column_sums, levels),
-            rotation_of(self.vector(f"{name}.signs", inputs) / smoothing, mix),
+            rotation_of(self.vector(f"{name}.signs", inputs) / smoothing, mix, centre),
             scales=self.tensor(f"{name}.scales", (matrices, outputs), np.float32),
             bias=self.tensor(f"{name}.bias", (matrices, outputs), np.float32),
         )
@@ -108,4 +110,7 @@ class Pack(Tensors):
                     raise ModelError(f"{self.folder / name} fails its checksum; import the model again")
 
     def text(self, name: str) -> str | None:
-        return (self.folder / name).read_text("utf-8") if name in self.manifest.files else None
+        try:
+            return (self.folder / name).read_text("utf-8") if name in self.manifest.files else None
+        except UnicodeDecodeError:
+            raise ModelError(f"{self.folder / name} is damaged; import the model again") from None

@@ -13,8 +13,9 @@ from npu_forward.kernels.program import Step
 from npu_forward.kernels.projection import Input, Rotation, quantise_row
 from npu_forward.kernels.team import Team
 from npu_forward.kernels.weights import GROUP, MAX_INPUTS, PANEL, tiled, tiled_codes
-from npu_forward.packs import int4
+from npu_forward.packs import rounding
 from npu_forward.packs.pack import rotation_of, rotation_parts
+from npu_forward.packs.statistics import InputProfile
 
 
 def random_signs(name: str, width: int) -> NDArray[np.float32]:
@@ -37,7 +38,7 @@ def quantise_rows(
 
 
 class Quantiser:
-    """Builds the tensors that `Pack.projection` reads: call `prepare`, then `fill` each matrix with that input."""
+    """Builds the tensors that `Pack.projection` reads: `prepare` for an input, then `fill` its matrices."""
 
     def __init__(
         self, team: Team, name: str, shape: tuple[int, int], matrices: int = 1, four_bits: bool = False
@@ -51,49 +52,61 @@ class Quantiser:
         self._panels = np.empty((matrices, outputs // PANEL, stripes, PANEL, GROUP), np.int8)
         self._scales, self._bias = np.zeros((2, matrices, outputs), np.float32)
         self._column_sums = np.empty((matrices, outputs), np.int32)
+        self._centres: list[NDArray[np.float32]] = []
+        self._smoothings: list[NDArray[np.float32]] = []
+        self._feedback: NDArray[np.float32] | None = None
 
-    def prepare(self, smoothing: NDArray[np.float32], covariance: NDArray[np.float32] | None = None) -> None:
-        """Activations are divided by `smoothing`, and weights multiplied. Four bits need the inputs' covariance."""
+    def prepare(self, profile: InputProfile) -> None:
+        """Four bits need the profile's covariance."""
+        centre, smoothing, covariance = profile
+        self._centres.append(centre)
+        self._smoothings.append(smoothing)
         self._rotation = rotation_of(self._signs * smoothing, self._mix)
-        if covariance is not None:
-            self._feedback = int4.feedback_matrix(
-                self._team, covariance, rotation_of(self._signs / smoothing, self._mix)
-            )
+        of_inputs = rotation_of(self._signs / smoothing, self._mix)
+        self._feedback = None if covariance is None else rounding.feedback_matrix(self._team, covariance, of_inputs)
 
     def fill(self, matrix: int, blocks: Iterable[NDArray[np.float32]], bias: NDArray[np.float32] | None) -> None:
         """`blocks` are consecutive rows of an (outputs, inputs) matrix, whole panels in all but the last."""
-        end = 0
+        end, centre = 0, self._centres[-1]
         for block in blocks:
             rows = np.ascontiguousarray(padded(padded(block, PANEL), PANEL, 0))
-            if self._four_bits:
-                codes, scales = int4.round_rows(self._team, rows, self._rotation, self._feedback)
-                panels, weights = tiled_codes(codes), int4.LEVELS[codes]
-            else:
-                weights, scales = quantise_rows(self._team, rows, self._rotation)
-                panels = tiled(weights)
             first, end = end, end + len(rows)
+            weights, panels, self._scales[matrix, first:end] = self._round(rows)
             self._panels[matrix, first // PANEL : end // PANEL] = panels
-            self._scales[matrix, first:end] = scales
             self._column_sums[matrix, first:end] = weights.sum(axis=1, dtype=np.int32)
+            if centre.any():  # what is taken out of the input comes back through the exact weights
+                self._bias[matrix, first:end] = np.einsum("ij,j->i", rows, centre)
         if end != self._scales.shape[1]:
             raise ValueError(f"{self._name} was given {end} rows, not {self._scales.shape[1]}")
         if bias is not None:
-            self._bias[matrix, : len(bias)] = bias
+            self._bias[matrix, : len(bias)] += bias
 
-    def tensors(self, smoothing: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
-        """`smoothing` is what `prepare` was given: one vector, or a row for each matrix."""
+    def tensors(self, own_inputs: bool = False) -> dict[str, NDArray[Any]]:
         parts: dict[str, NDArray[Any]] = {
             "panels": self._panels,
             "column_sums": self._column_sums,
             "scales": self._scales,
             "bias": self._bias,
+            "centre": np.stack(self._centres) if own_inputs else self._centres[0],
+            "smoothing": np.stack(self._smoothings) if own_inputs else self._smoothings[0],
             "signs": self._signs,
-            "smoothing": smoothing,
             "mix": self._mix,
         }
         if self._four_bits:
-            parts["levels"] = int4.LEVELS
+            parts["levels"] = rounding.INT4.levels
         return {f"{self._name}.{part}": tensor for part, tensor in parts.items()}
+
+    def _round(self, rows: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.int8], NDArray[np.float32]]:
+        """The int8 weights, their panels and the rows' scales."""
+        if self._feedback is None:
+            weights, scales = quantise_rows(self._team, rows, self._rotation)
+            return weights, tiled(weights), scales
+        codebook = rounding.INT4 if self._four_bits else rounding.INT8
+        codes, scales = rounding.round_rows(self._team, rows, self._rotation, self._feedback, codebook)
+        weights = np.frombuffer(codes.tobytes().translate(codebook.levels.tobytes().ljust(256)), np.int8).reshape(
+            codes.shape
+        )
+        return weights, tiled_codes(codes.view(np.int8)) if self._four_bits else tiled(weights), scales
 
 
 def quantise_projection(
@@ -106,7 +119,7 @@ def quantise_projection(
 ) -> dict[str, NDArray[Any]]:
     """The tensors of one int8 (outputs, inputs) matrix. `smoothing` has the padded width."""
     quantiser = Quantiser(team, name, shape)
-    smoothing = np.ones(quantiser.inputs, np.float32) if smoothing is None else smoothing
-    quantiser.prepare(smoothing)
+    neutral = InputProfile.neutral(quantiser.inputs)
+    quantiser.prepare(neutral if smoothing is None else neutral._replace(smoothing=smoothing))
     quantiser.fill(0, blocks, bias)
-    return quantiser.tensors(smoothing)
+    return quantiser.tensors()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +20,7 @@ from npu_forward.packs.writer import PackWriter
 from npu_forward.progress import track
 
 _BLOCK_FLOATS = 1 << 19
+_WIDEST_INT8_FEEDBACK = 2048  # its cost grows with the square of the width, and only int4 is worth that
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -92,9 +94,8 @@ class ProjectionRecipe:
         weights: Shapes = {f"{layer}.weight": (rows, self.inputs) for layer, rows in layers}
         return weights | {f"{layer}.bias": (rows,) for layer, rows in layers if self.has_bias}
 
-    def new_statistics(self, keeps_rows: bool) -> list[InputStatistics]:
-        width = round_up(self.inputs, PANEL)
-        return [InputStatistics(width, keeps_rows) for _ in range(self.matrices if self.own_inputs else 1)]
+    def new_statistics(self) -> list[InputStatistics]:
+        return [InputStatistics(round_up(self.inputs, PANEL)) for _ in range(self.matrices if self.own_inputs else 1)]
 
     def tensors(
         self,
@@ -103,21 +104,21 @@ class ProjectionRecipe:
         statistics: Sequence[InputStatistics] | None = None,
         four_bits: bool = False,
     ) -> dict[str, NDArray[Any]]:
+        """Uses up the statistics."""
         multiple = PANEL if self.aligned else 1
         shape = (sum(round_up(rows, multiple) for rows in self.layers.values()), self.inputs)
         quantiser = Quantiser(team, self.name, shape, self.matrices, four_bits)
-        smoothings = []
-        for index, seen in enumerate(statistics or self.new_statistics(keeps_rows=False)):
+        feeds_back = four_bits or (statistics is not None and self.inputs <= _WIDEST_INT8_FEEDBACK)
+        for index, seen in enumerate(statistics or self.new_statistics()):
             matrices = [index] if self.own_inputs else range(self.matrices)
-            smoothings.append(seen.smoothing(lambda: self._column_squares(checkpoint, matrices)))  # noqa: B023
-            quantiser.prepare(smoothings[-1], seen.covariance(smoothings[-1]) if four_bits else None)
+            quantiser.prepare(seen.profile(partial(self._column_squares, checkpoint, matrices), feeds_back))
             for matrix in matrices:
                 biases = [checkpoint.floats(f"{layer}.bias") for layer in self._layers(matrix) if self.has_bias]
                 bias = np.concatenate([padded(part, multiple) for part in biases]) if biases else None
                 quantiser.fill(
-                    matrix, self._blocks(checkpoint, matrix, PANEL * team.threads if four_bits else PANEL), bias
+                    matrix, self._blocks(checkpoint, matrix, PANEL * team.threads if feeds_back else PANEL), bias
                 )
-        return quantiser.tensors(np.stack(smoothings) if self.own_inputs else smoothings[0])
+        return quantiser.tensors(self.own_inputs)
 
     def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team) -> None:
         writer.add_tensors(self.tensors(checkpoint, team))

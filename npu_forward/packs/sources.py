@@ -17,6 +17,10 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:\w[^:]*)?")
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
+class DownloadError(ModelError):
+    """The hub did not deliver."""
+
+
 def gguf_parts(name: str) -> list[str]:
     """All files of the model that a GGUF file is, or is any one part of."""
     if not (match := _SPLIT.fullmatch(name)):
@@ -87,7 +91,7 @@ class HubSource:
             return Path(snapshot_download(self._repository, allow_patterns=[glob.escape(file) for file in files]))
         except Exception as error:
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-            raise ModelError(self._explain(cause or error)) from None
+            raise DownloadError(self._explain(cause or error)) from None
 
     def _explain(self, error: BaseException) -> str:
         from huggingface_hub import errors

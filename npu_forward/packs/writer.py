@@ -20,7 +20,7 @@ _SHARD_BYTES = 64 << 20  # a shard waits in memory until it is this large
 
 
 def _beside(folder: Path, role: str) -> Path:
-    return folder.with_name(f".{folder.name}.{role}")
+    return folder.with_name(f".{folder.name}.pack-{role}")
 
 
 def _sync(folder: Path) -> None:
@@ -32,8 +32,11 @@ def _sync(folder: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes from writing or removing the pack at `folder`."""
+def locked(folder: Path, written_once: bool = False) -> Iterator[None]:
+    """Keep other processes from writing or removing the pack at `folder`.
+
+    A pack that is `written_once` needs no lock from then on, so none is left lying beside it.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(_beside(folder, "lock"))
     try:
@@ -46,6 +49,8 @@ def locked(folder: Path) -> Iterator[None]:
             shutil.rmtree(_beside(folder, leftover), ignore_errors=True)
         yield
     finally:
+        if written_once and (folder / MANIFEST).exists():
+            _beside(folder, "lock").unlink(missing_ok=True)
         lock.release()
 
 

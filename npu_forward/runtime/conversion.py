@@ -43,9 +43,12 @@ def _convert(
         convert_speech(checkpoint, writer, team)
         return None
     decoder = describe(checkpoint.config)
-    passages = text.passages(checkpoint, decoder.vocab_size, weights)
+    passages = text.passages(checkpoint, decoder, weights)
     if not passages:
-        logger().warning("the model has no tokenizer.json, so its pack is not calibrated and takes only token ids")
+        logger().warning(
+            "the model has no tokenizer.json, so its pack is not calibrated and takes only token ids;"
+            " transformers' save_pretrained writes one"
+        )
     convert_decoder(checkpoint, decoder, writer, team, passages, four_bits=weights == "int4")
     return Calibration(text=text.name, tokens=sum(map(len, passages))) if passages else None
 

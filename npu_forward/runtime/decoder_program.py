@@ -31,7 +31,8 @@ class DecoderProgram:
         for index in layers:
             rows = self.wanted if index == layers[-1] else self.rows
             steps += parts.layer(index, index, entries[index], rows, norms[index + 1], entries[index + 1].input)
-        scaled = head.output._replace(column_scales=head.output.column_scales / np.float32(decoder.logits_scaling))
+        output, divisor = head.output, np.float32(decoder.logits_scaling)
+        scaled = output._replace(column_scales=output.column_scales / divisor, bias=output.bias / divisor)
         logits = head.output.sums.view(np.float32)
         steps += [head.launch, Step(scale_row, scaled, logits, over=self.wanted.count)]
         self.logits: NDArray[np.float32] = logits[:, : decoder.vocab_size]

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from npu_forward.errors import InputError, ModelError
+from npu_forward.log import logger
 from npu_forward.packs.manifest import BUILT_IN, is_pack, read_manifest
 from npu_forward.packs.pack import Pack
-from npu_forward.packs.sources import source_of
+from npu_forward.packs.sources import DownloadError, source_of
 from npu_forward.packs.store import Store
 from npu_forward.settings import read_settings
 
@@ -29,6 +30,11 @@ def _needs_no_import(folder: Path, revision: str, text: str) -> bool:
     return True
 
 
+def _refuse_occupied(folder: Path) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not empty; choose another place for the pack")
+
+
 def import_model(
     model: Model, weights: str = "int8", output: Path | None = None, calibration: Path | None = None
 ) -> Path:
@@ -42,10 +48,12 @@ def import_model(
         raise InputError(f"{model} is a pack already")
     source, text = source_of(model), CalibrationText.read(calibration)
     folder = output.expanduser().resolve() if output else Store(read_settings().home).place_for(source, weights)
+    if output:
+        _refuse_occupied(folder)
     path, revision = source.fetch(check_config)
-    with locked(folder):
-        if output and folder.exists() and (folder.is_file() or any(folder.iterdir())):
-            raise InputError(f"{folder} exists and is not empty; choose another place for the pack")
+    with locked(folder, written_once=output is not None):
+        if output:
+            _refuse_occupied(folder)  # another importer may have been first
         if not _needs_no_import(folder, revision, text.name):
             write_pack(path, source.name, revision, weights, text, folder)
     return folder
@@ -59,4 +67,11 @@ def open_pack(model: Model, weights: str = "int8") -> Pack:
             return Pack(folder)
     source = source_of(model)
     folder = store.place_for(source, weights)
-    return Pack(folder if _is_current(folder, source.known_revision()) else import_model(model, weights))
+    if not _is_current(folder, source.known_revision()):
+        try:
+            import_model(model, weights)
+        except DownloadError as error:
+            if not is_pack(folder):
+                raise
+            logger().warning(f"using the revision that was imported earlier: {error}")
+    return Pack(folder)

@@ -12,7 +12,7 @@ from npu_forward.errors import InputError
 from npu_forward.runtime.options import LoadOptions
 from npu_forward.tools.command import Loading, LogFormat, ModelName, given
 
-_CACHE_SETTINGS = ("kv", "kv_budget", "sparse_prefill")
+_CACHE_SETTINGS = ("kv", "kv_keys", "kv_group")
 _LINES = {
     "tokens": "tokens                {:,}",
     "perplexity": "perplexity            {:.3f}",
@@ -57,6 +57,8 @@ def eval_(
     except UnicodeDecodeError as error:
         raise InputError(f"{text} is not UTF-8 text ({error.reason} at byte {error.start})") from None
     options = given(loading) | {"speculate": "off", "draft": None}
+    for name in filter(options.get, ("kv_budget", "sparse_prefill")):
+        raise InputError(f"eval cannot measure {name}: it scores every position of a prompt, as if read in order")
     plain = {name: value for name, value in options.items() if name not in (*_CACHE_SETTINGS, "weights")}
     changes_cache = any(
         options.get(name) not in (None, LoadOptions.model_fields[name].default) for name in _CACHE_SETTINGS

@@ -1,22 +1,14 @@
 """Logits against those that transformers gave in float32."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from npu_forward import Engine
 from tests.support import tiny
+from tests.support.packs import error_from_recording
+from tests.support.tiny import TOLERANCE
 
-# The error of a position is its logits' distance over their length. int8 rounding alone costs 0.015 to 0.045.
-TOLERANCE = 0.055
 INT4_TOLERANCE = 0.45  # random weights leave error feedback little to use; unrelated logits are 1.4 away
-
-
-def error_from_recording(logits, family):
-    """What nine positions in ten stay within. In the rest, rounding may have tipped a router's near tie."""
-    recorded = np.load(Path(__file__).parents[1] / "recorded" / f"{family}.npy")
-    return np.quantile(np.linalg.norm(logits - recorded, axis=1) / np.linalg.norm(recorded, axis=1), 0.9)
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -67,6 +68,8 @@ _CHANGES = {
     | {"rope_scaling": _STRETCHED | {"rope_type": "yarn", "truncate": False, "beta_fast": 4.0, "beta_slow": 1.0}},
 }
 CONFIGS = {family: _COMMON | {"model_type": family} | changes for family, changes in _CHANGES.items()}
+RECORDED = Path(__file__).parents[1] / "recorded"
+TOLERANCE = 0.055  # for `packs.error_from_recording`; int8 rounding alone costs 0.015 to 0.045
 PROMPT = np.random.RandomState(0).randint(0, 256, 48).tolist()  # the ids of the recorded logits
 
 
@@ -86,7 +89,7 @@ def seeded_tensors(config):
     return tensors
 
 
-def _fuse(tensors, parts, fused, join=np.concatenate):
+def fuse(tensors, parts, fused, join=np.concatenate):
     """Replace the tensors whose names differ only in `parts` by one."""
     for name in [name for name in tensors if parts[0] in name]:
         tensors[name.replace(parts[0], fused)] = join([tensors.pop(name.replace(parts[0], part)) for part in parts])
@@ -96,14 +99,14 @@ def as_published(tensors, config):
     """Fused, stacked and named as the family's own checkpoints are."""
     family, renamed = config["model_type"], {}
     if family in ("phi3", "granitemoe"):
-        _fuse(tensors, [".gate_proj", ".up_proj"], ".gate_up_proj")
+        fuse(tensors, [".gate_proj", ".up_proj"], ".gate_up_proj")
     if family == "phi3":
-        _fuse(tensors, [".q_proj", ".k_proj", ".v_proj"], ".qkv_proj")
+        fuse(tensors, [".q_proj", ".k_proj", ".v_proj"], ".qkv_proj")
     if family == "granitemoe":
         renamed = {"experts.gate_up_proj": "input_linear", "experts.down_proj": "output_linear"}
         renamed |= {".gate.": ".router.layer.", ".mlp.": ".block_sparse_moe."}
     if family == "gpt_oss":
-        _fuse(
+        fuse(
             tensors,
             [".gate_proj", ".up_proj"],
             ".gate_up_proj",
@@ -114,7 +117,7 @@ def as_published(tensors, config):
         for matrix in ("gate_up_proj", "down_proj"):
             renamed |= {f"{matrix}.weight": matrix, f"{matrix}.bias": f"{matrix}_bias"}
     if family in ("granitemoe", "gpt_oss"):
-        _fuse(tensors, [f".experts.{expert}." for expert in range(config["num_local_experts"])], ".experts.", np.stack)
+        fuse(tensors, [f".experts.{expert}." for expert in range(config["num_local_experts"])], ".experts.", np.stack)
     for old, new in renamed.items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}

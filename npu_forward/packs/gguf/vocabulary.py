@@ -86,7 +86,7 @@ class Vocabulary:
         ]
 
     def _byte_level(self, splitting: str) -> Any:
-        merges = [tuple(merge.split(" ", 1)) for merge in self._keys["merges"]]
+        merges = [tuple(merge.split(" ", 1)) for merge in self._keys.get("merges", ())]
         tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitting in _TAKE_WHOLE_WORDS))
         if splitting in _QWEN:
             tokenizer.normalizer = normalizers.NFC()

@@ -26,6 +26,8 @@ from npu_forward.runtime.kv_cache import PagePool, SequenceCache, blocks_for
 from npu_forward.runtime.wiring import Wiring
 
 Statistics = dict[str, list[InputStatistics]]  # by projection
+# Most heads rest on a sequence's first token, so an error in its key or value reaches every later one, unaveraged.
+_FIRST_TOKEN_WEIGHT = 32
 
 
 class _Reader:
@@ -38,11 +40,11 @@ class _Reader:
         embedded = {token: checkpoint.floats(table, slice(token, token + 1))[0] for token in used}
         self._states = [padded(np.stack([embedded[token] for token in passage]), PANEL) for passage in passages]
 
-    def observe(self, index: int, keeps_rows: bool) -> Statistics:
+    def observe(self, index: int) -> Statistics:
         """What a layer's projections get as input, and what the head would get if the layer were the last."""
         decoder, layer = self._decoder, recipes.layer(self._decoder, index)
-        seen = {part.name: part.new_statistics(keeps_rows) for part in layer if isinstance(part, ProjectionRecipe)}
-        seen["head"] = recipes.head(decoder).new_statistics(keeps_rows=False)
+        seen = {part.name: part.new_statistics() for part in layer if isinstance(part, ProjectionRecipe)}
+        seen["head"] = recipes.head(decoder).new_statistics()
         if not self._passages:
             return seen
         draft = Tensors("the calibration")  # int8 without smoothing, which is close enough to take statistics from
@@ -68,13 +70,14 @@ class _Reader:
             self._team.run(program)
             states[:] = parts.hidden[:rows]
             cache.release()
+            if not np.isfinite(head.floats).all():
+                raise ModelError(f"activations overflow in layer {index}; the checkpoint is damaged")
             for name, floats in (wiring.shown | {"head": head.floats}).items():
                 seen[name][0].add(floats[:rows])
+            seen[qkv.launch.weights.name][0].add(qkv.input.floats[:1].repeat(_FIRST_TOKEN_WEIGHT, axis=0))
             for name in parts.expert_wiring.shown.keys() - wiring.shown.keys():
                 experts = parts.routes.expert_at[: rows * parts.routes.active]
                 _add_by_expert(seen[name], parts.expert_wiring.shown[name], experts)
-        if not all(each.is_finite for statistics in seen.values() for each in statistics):
-            raise ModelError(f"activations overflow in layer {index}; the checkpoint is damaged")
         return seen
 
 
@@ -95,12 +98,12 @@ def convert_decoder(
 ) -> None:
     """The head stays int8 either way: it is a small part of a large model, and the most sensitive of a small one."""
     checkpoint = layouts.plain(checkpoint, decoder)
-    check_tensors(checkpoint, recipes.everything(decoder), recipes.ignored_tensors(decoder))
+    check_tensors(checkpoint, recipes.everything(decoder), recipes.IGNORED)
     recipes.embedding(decoder).write(checkpoint, writer, team)
     recipes.final_norm(decoder).write(checkpoint, writer, team)
     reader = _Reader(checkpoint, decoder, team, passages)
     for index in track(range(decoder.num_hidden_layers), "importing"):
-        seen = reader.observe(index, keeps_rows=four_bits)
+        seen = reader.observe(index)
         for part in recipes.layer(decoder, index):
             if isinstance(part, ProjectionRecipe):
                 writer.add_tensors(part.tensors(checkpoint, team, seen[part.name], four_bits))

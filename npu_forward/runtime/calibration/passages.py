@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -13,10 +14,12 @@ from npu_forward.errors import InputError, ModelError
 from npu_forward.packs.checkpoint import Checkpoint
 from npu_forward.packs.manifest import BUILT_IN
 from npu_forward.packs.pack import CHAT_TEMPLATE, TOKENIZER
+from npu_forward.runtime.families.decoder import Decoder
 from npu_forward.runtime.text.template import ChatTemplate
 
 PASSAGE = 256  # tokens. Each passage is a sequence of its own, and one pass.
-_MOST_PASSAGES = {"int8": 16, "int4": 64}  # smoothing needs far fewer tokens than a covariance does
+_MOST_PASSAGES = {"int8": 24, "int4": 64}  # int4 gains more from a long text, and may take longer
+_TOKENS_PER_CHANNEL = 24  # is plenty, so a narrow model reads less
 _EXCERPT = 16 * PASSAGE  # characters
 _FEWEST_TOKENS = PASSAGE // 2
 Item = TypeVar("Item")
@@ -44,13 +47,14 @@ class CalibrationText:
             raise InputError(f"cannot read {path} as UTF-8 text for calibration: {error}") from None
         return cls(hashlib.sha256(text.encode()).hexdigest(), text, [])
 
-    def passages(self, checkpoint: Checkpoint, vocabulary: int, weights: str) -> list[list[int]]:
+    def passages(self, checkpoint: Checkpoint, decoder: Decoder, weights: str) -> list[list[int]]:
         """Spread over the whole text. There are none if the model has no tokenizer."""
         if TOKENIZER not in checkpoint.texts:
             if self.name != BUILT_IN:
                 raise InputError(f"the model has no {TOKENIZER}, so it cannot read a calibration text")
             return []
-        tokenizer, most = _tokenizer(checkpoint), _MOST_PASSAGES[weights]
+        tokenizer = _tokenizer(checkpoint)
+        most = min(_MOST_PASSAGES[weights], math.ceil(decoder.hidden_size * _TOKENS_PER_CHANNEL / PASSAGE))
         starts = _evenly(list(range(0, len(self.text), _EXCERPT)), most)
         ids = _encode(tokenizer, "".join(self.text[start : start + _EXCERPT] for start in starts))
         if self.name != BUILT_IN and len(ids) < _FEWEST_TOKENS:
@@ -61,7 +65,7 @@ class CalibrationText:
         step = PASSAGE - len(opening)
         passages = [opening + ids[first : first + step] for first in range(0, len(ids), step)]
         passages += [_encode(tokenizer, chat)[:PASSAGE] for chat in self._rendered_chats(checkpoint)]
-        known = ([token for token in passage if token < vocabulary] for passage in passages)
+        known = ([token for token in passage if token < decoder.vocab_size] for passage in passages)
         return _evenly([passage for passage in known if passage], most)
 
     def _rendered_chats(self, checkpoint: Checkpoint) -> list[str]:

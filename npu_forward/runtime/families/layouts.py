@@ -38,6 +38,8 @@ def plain(checkpoint: Checkpoint, decoder: Decoder) -> Checkpoint:
         for layer, matrix in _unstacked(name, tensor):
             upright = _read_through(transposed, matrix) if is_transposed else matrix
             tensors |= dict(_unfused(layer, upright, decoder, interleaved=is_gpt_oss))
+    if decoder.tie_word_embeddings and "lm_head.weight" in tensors:  # a file may keep either one of a tied pair
+        tensors.setdefault("model.embed_tokens.weight", tensors.pop("lm_head.weight"))
     return replace(checkpoint, tensors=tensors)
 
 

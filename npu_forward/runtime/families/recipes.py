@@ -4,6 +4,7 @@ from npu_forward.packs.recipe import ProjectionRecipe, Recipe, TableRecipe, Vect
 from npu_forward.runtime.families.decoder import Decoder
 
 LayerRecipe = VectorRecipe | ProjectionRecipe
+IGNORED = ["rotary_emb.inv_freq"]
 
 
 def embedding(decoder: Decoder) -> TableRecipe:
@@ -38,10 +39,6 @@ def layer(decoder: Decoder, index: int) -> list[LayerRecipe]:
 def everything(decoder: Decoder) -> list[Recipe]:
     layers = [recipe for index in range(decoder.num_hidden_layers) for recipe in layer(decoder, index)]
     return [embedding(decoder), *layers, final_norm(decoder), head(decoder)]
-
-
-def ignored_tensors(decoder: Decoder) -> list[str]:
-    return ["rotary_emb.inv_freq", *(["lm_head.weight"] if decoder.tie_word_embeddings else [])]
 
 
 def _attention(decoder: Decoder, ours: str, theirs: str) -> list[LayerRecipe]:
