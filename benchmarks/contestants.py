@@ -1,14 +1,11 @@
 """Runtimes as worker processes that all answer the same request, so that they can take turns within one run."""
 
-import json
-import subprocess
 import sys
-import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.peers import Peers
+from benchmarks.process import WorkerProcess
 
 OURS, LLAMA_CPP, OPENVINO = "npu-forward", "llama.cpp", "OpenVINO GenAI"
 _OPENVINO_SETTINGS = {
@@ -29,34 +26,16 @@ class Timing:
         return self.streams * (self.tokens - 1) / (self.total - self.first)
 
 
-@dataclass
-class Contestant:
-    """One runtime with one choice of settings. Its process lives inside a `with` block."""
-
-    runtime: str
-    variant: str
-    python: Path | str
-    worker: str
-    settings: dict[str, Any]
+class Contestant(WorkerProcess):
+    """One runtime with one choice of settings."""
 
     def __enter__(self) -> Self:
-        command = [str(self.python), "-m", f"benchmarks.workers.{self.worker}", json.dumps(self.settings, default=str)]
-        pipe, checkout = subprocess.PIPE, Path(__file__).parents[1]
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=checkout)
-        self.generate([[1, 2, 3]], 2)
+        super().__enter__().generate([[1, 2, 3]], 2)
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self.process.communicate()
 
     def generate(self, prompts: list[list[int]], tokens: int, **options: Any) -> Timing:
         """Greedy unless ours is given `options`, and past end tokens. Some runtimes remember prompts: give new ones."""
-        time.sleep(0.03)  # the previous contestant's threads stop spinning
-        print(json.dumps({"prompts": prompts, "tokens": tokens} | options), file=self.process.stdin, flush=True)
-        reply = self.process.stdout.readline()
-        if not reply:
-            raise RuntimeError(f"{self.runtime} ({self.variant}) has died")
-        return Timing(*json.loads(reply), len(prompts), tokens)
+        return Timing(*self.ask({"prompts": prompts, "tokens": tokens} | options), len(prompts), tokens)
 
 
 def ours(model: str, threads: int, variant: str = "", **options: Any) -> Contestant:

@@ -44,7 +44,8 @@ class Weights:
 
     def untiled(self) -> NDArray[np.int8]:
         """The first matrix as int8 (outputs, inputs)."""
-        groups = self.panels[0].transpose(0, 2, 1, 3)
+        words = self.panels[0].view(np.int32)[..., 0]  # a group moves as one word
+        groups = np.ascontiguousarray(words.transpose(0, 2, 1))[..., None].view(np.int8)
         if self.levels is not None:
             codes = groups.view(np.uint8)
             groups = self.levels[np.stack([codes & 15, codes >> 4], axis=3)]
