@@ -88,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--kv-pool-mb", default="32", help="small, so that requests wait and are preempted")
+    parser.add_argument("--kv-pool-mb", default="32", help="small, so that every page is used many times")
     given = parser.parse_args()
     with serving(given.model, "--kv-pool-mb", given.kv_pool_mb) as server:
         outcomes, readings = soak(server, given.requests)

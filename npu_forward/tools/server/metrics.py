@@ -26,7 +26,7 @@ class _EngineCollector(Collector):
             ("kv_pages", "Size of the KV pool.", status.pool_pages),
             ("kv_pages_used", "Pages held by requests or by the prefix cache.", status.used_pages),
             ("kv_pages_cached", "Pages held by the prefix cache.", status.cached_pages),
-            ("npu_resident_bytes", "Weights held on the NPU.", launcher.get("resident_bytes", 0)),
+            ("npu_resident_bytes", "Weights held on the NPU.", launcher["resident_bytes"]),
         ]:
             yield GaugeMetricFamily(_PREFIX + name, text, value)
         for name, text, value in [
@@ -37,7 +37,7 @@ class _EngineCollector(Collector):
             ("passes", "Forward passes.", status.passes),
             ("preemptions", "Answers sent back to the queue for want of KV pages.", status.preemptions),
             ("batch_check_mismatches", "Answers that failed NPU_BATCH_CHECK.", status.batch_check_mismatches),
-            ("device_faults", "Launches that failed on the NPU.", launcher.get("faults", 0)),
+            ("device_faults", "Launches that failed on the NPU.", launcher["faults"]),
         ]:
             yield CounterMetricFamily(_PREFIX + name, text, value)
         launches = CounterMetricFamily(_PREFIX + "launches", "Launches.", labels=["route"])
@@ -46,7 +46,7 @@ class _EngineCollector(Collector):
         labels = ["route", "role", "shape", "rows"]
         costs = GaugeMetricFamily(_PREFIX + "launch_cost_seconds", "Measured cost of a launch.", labels=labels)
         for shape in launcher["shapes"]:
-            for cost in shape.get("costs", ()):
+            for cost in shape["costs"]:
                 size = f"{shape['inputs']}x{shape['outputs']}"
                 costs.add_metric([cost["route"], shape["role"], size, str(cost["rows"])], cost["ms"] / 1e3)
         passes = GaugeMetricFamily(_PREFIX + "decode_pass_seconds", "Recent cost of a decode pass.", labels=["streams"])

@@ -60,6 +60,13 @@ def test_a_second_turn_reuses_the_first_and_is_counted(server):
     assert server.metric("launches_total", route="cpu") > 0 and server.metric("time_to_first_token_seconds_count") >= 2
 
 
+def test_costs_are_reported_by_route(reciter):
+    reciter.chat()
+    costs = [cost for shape in reciter.fetch("/v1/scheduler")[1]["shapes"] for cost in shape["costs"]]
+    milliseconds = sum(cost["ms"] for cost in costs if cost["route"] == "emulate/16")
+    assert reciter.metric("launch_cost_seconds", route="emulate/16") == pytest.approx(milliseconds / 1e3) != 0
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("body", [LONG_PREFILL, ENDLESS], ids=["prefill", "decode"])
 def test_hanging_up_stops_the_work_and_returns_blocks_and_sockets(server, body, stream):
