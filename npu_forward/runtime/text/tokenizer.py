@@ -45,7 +45,7 @@ def _with_plain_content(message: Message) -> Message:
     return {**message, "content": content}
 
 
-def _load(source: str) -> Any:
+def load_tokenizer(source: str) -> Any:
     try:
         tokenizer = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing narrower
@@ -71,7 +71,7 @@ class Tokenizer:
         if source is None:
             raise ModelError(f"the model has no {TOKENIZER}, so it takes only token ids")
         self.source = source
-        self.backend = _load(source)
+        self.backend = load_tokenizer(source)
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special: dict[int, Any] = {index: token for index, token in added.items() if token.special}
@@ -148,7 +148,7 @@ class Tokenizer:
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:
         """A tokenizer that knows special tokens only by their aliases, and the real id of each alias."""
-        tokenizer = _load(self.source)
+        tokenizer = load_tokenizer(self.source)
         tokenizer.encode_special_tokens = True
         tokenizer.add_tokens(
             [
