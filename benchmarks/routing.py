@@ -5,6 +5,7 @@
 The machines here are made up. The figures say how well the router finds the best plan, not how fast any NPU is.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -148,12 +149,9 @@ def main():
     print("| Wide / narrow | Switch, ms | CPU | Always wide | Two-family rule | Router | Router, after a change |")
     print("|---|---|---|---|---|---|---|")
     for machine in MACHINES:
-        figures = [Simulation(machine, policy).excess() for policy in ("wide", "rule", "router")]
-        after = []
-        for change in CHANGES:
-            simulation = Simulation(machine)
-            simulation.excess()
-            after.append(simulation.excess_after(change))
+        routed = Simulation(machine)
+        figures = [Simulation(machine, "wide").excess(), Simulation(machine, "rule").excess(), routed.excess()]
+        after = [copy.deepcopy(routed).excess_after(change) for change in CHANGES]
         cells = " | ".join(f"{figure:.1%}" for figure in [*figures, max(after)])
         print(f"| {machine.ratio} | {machine.switch_ms} | {machine.cpu_kind} | {cells} |", flush=True)
 

@@ -45,6 +45,13 @@ class Plan:
         return self.covers.get(demand) == (Share(CPU, demand.rows, demand.rows),)
 
 
+def _patience(route_ms: float, planned_ms: float) -> float:
+    """How long an abandoned route waits for a probe. Noise may have decided a close call, but not a wide gap."""
+    if route_ms < 1.5 * planned_ms:
+        return STALE_MS / 8
+    return STALE_MS if route_ms < 4 * planned_ms else STALE_MS * 8
+
+
 class Router:
     def __init__(self, routes: Routes, book: CostBook | None = None) -> None:
         self.routes, self.book = routes, book or CostBook()
@@ -151,13 +158,14 @@ class Router:
     def probe(self, plan: Plan, demand: Demand, launch: Launch) -> bool:
         """Measure the routes that the plan asks for on this launch's first rows. True if that did every row.
 
-        A family repeats its launch, since other weights of the shape may not be on the device. The CPU does not,
-        since the weights would then come from its cache.
+        A family repeats its launch, since other weights of the shape may not be on the device. Repeats that would
+        find the weights in the CPU's cache are left out, except narrow ones, which find them there in a split too.
         """
-        costs, done = self.costs(demand.shape), False
+        routes, costs, done = self.routes, self.costs(demand.shape), False
         for route in plan.probes.pop(demand):
             rows = self.fill(route, demand.rows)
-            self._launch(costs, launch, route, 0, rows, samples=0 if route == CPU else SAMPLES)
+            repeats = route == routes.widths[0] or (route != CPU and (routes.has_contexts or routes.has_cpu))
+            self._launch(costs, launch, route, 0, rows, samples=SAMPLES * repeats)
             done |= rows == demand.rows
         return done
 
@@ -251,7 +259,8 @@ class Router:
         stale: list[tuple[float, float, Demand, int]] = []
         for demand in demands:
             costs, relevant = self.costs(demand.shape), self._relevant(demand.rows)
-            planned = {share.route for share in plan.covers.get(demand, ())}
+            cover = plan.covers.get(demand, ())
+            planned, chosen = {share.route for share in cover}, priced(cover, costs)
             for route in relevant if len(relevant) > 1 else ():
                 rows = self.fill(route, demand.rows)
                 cost, age = costs.cost(route, rows), costs.age(route, rows, book.now)
@@ -261,7 +270,9 @@ class Router:
                 elif route == CPU and planned == {CPU}:
                     if age >= PLAN_LIFE_MS:  # a walk times nothing, and this stands in for one of its launches
                         plan.probes.setdefault(demand, []).append(CPU)
-                elif age > STALE_MS and (route not in planned or (switch_ms and len(used) > 1)):
+                elif (route not in planned or (switch_ms and len(used) > 1)) and age > _patience(
+                    cost * -(-demand.rows // rows), chosen.ms if chosen else 0.0
+                ):
                     price = cost if route == CPU else (SAMPLES + bool(switch_ms)) * cost + switch_ms
                     if routes.has_cpu and route != CPU and demand.shape not in self._uploaded:
                         price += book.upload_ms(demand.shape)
