@@ -65,7 +65,8 @@ def _read_file(file: IO[bytes], name: str) -> Iterator[Samples]:
             yield from _lead_in(container, stream)
             yield from _resampled(_decoded(container, stream, name), name)
     except av.FFmpegError as error:
-        raise InputError(f"{name} is not audio in a format that FFmpeg reads ({error.strerror})") from None
+        hint = "" if file.seekable() else "; an MP4 may need a file, not a pipe"
+        raise InputError(f"{name} is not audio in a format that FFmpeg reads ({error.strerror}){hint}") from None
 
 
 def _lead_in(container: Any, stream: Any) -> Iterator[Samples]:
