@@ -59,7 +59,8 @@ class Evictor:
         """What to ask of the pass that adds this many rows."""
         if (window := cache.position + rows - self._scored) <= 0:
             return None
-        return Scoring(np.zeros((cache.layers, self._totals[0].size), np.int64), window)
+        slots = cache.slots + max(rows, self._prompt_tokens - cache.position)
+        return Scoring(np.zeros((cache.layers, blocks_for(slots) * BLOCK), np.int64), window)
 
     def follow(self, cache: SequenceCache, scoring: Scoring | None) -> None:
         """After each pass: take in its scores, and evict if the time has come."""
@@ -68,7 +69,7 @@ class Evictor:
             mass = scoring.mass if self._prompt_mass is None else scoring.mass + self._prompt_mass
             self._scored, self._prompt_mass = position, mass if position < self._prompt_tokens else None
             if position >= self._prompt_tokens:
-                self._totals += _pooled(mass).reshape(self._totals.shape)
+                self._totals[:, : cache.blocks] += _pooled(mass).reshape(cache.layers, -1, BLOCK)
                 if cache.slots >= self.rule.most_slots:
                     self._dropped[position] = self._drop_least_attended(cache.slots // BLOCK)
                     self._evicted_at.append(position)
