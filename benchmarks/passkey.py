@@ -50,22 +50,24 @@ def main() -> None:
     parser.add_argument("--thresholds", type=float, nargs="*", default=[0.9])
     parser.add_argument("--eviction", action="store_true")
     parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=physical_cores())
     given = parser.parse_args()
 
-    field, chance = dict(engines(given)), random.Random(0)
+    field, chance = dict(engines(given)), random.Random(given.seed)
     text = field["dense"].encode(given.text.read_text("utf-8"))
     if len(text) <= given.tokens:
         parser.error(f"{given.text} has only {len(text)} tokens")
     found, seconds = {name: [] for name in field}, {name: [] for name in field}
     for trial in range(given.trials):
         key, start = chance.randrange(10_000, 100_000), chance.randrange(len(text) - given.tokens)
-        prompt = planted(field["dense"], text[start:], given.tokens, (trial + 0.5) / given.trials, key)
+        depth = (trial + chance.random()) / given.trials
+        prompt = planted(field["dense"], text[start:], given.tokens, depth, key)
         for name, engine in field.items():
             done = engine.generate(prompt, max_tokens=10)
             found[name].append(str(key) in done.text)
             seconds[name].append(done.timings["prompt_ms"] / 1e3)
-            print(f"trial {trial}, {name}: {key} -> {done.text!r} after {seconds[name][-1]:.2f} s", flush=True)
+            print(f"depth {depth:.2f}, {name}: {key} -> {done.text!r} after {seconds[name][-1]:.2f} s", flush=True)
     print("\n| Setting | Found | Prefill, best of the trials |\n|---|--:|--:|")
     for name in field:
         speed = f"{min(seconds[name]):.2f} s ({min(seconds['dense']) / min(seconds[name]):.2f}x)"
