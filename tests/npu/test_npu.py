@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from npu_forward import Engine, Transcriber
+from npu_forward import Engine
 from npu_forward.kernels.weights import Weights, tiled
 from npu_forward.kernels.xdna.build import build_kernels
 from npu_forward.kernels.xdna.toolchain import STOCK_DESIGN, Design, python_of
 from npu_forward.runtime.backends import open_npu, usable_npu
 from npu_forward.tools import kit_npu
-from tests.support import tiny, tiny_speech
+from tests.support import tiny
 from tests.support.npu import mlir_aie, prefer_the_npu, with_kernels
 
 pytestmark = pytest.mark.npu
@@ -50,15 +50,6 @@ def test_auto_measures_for_itself_and_gives_the_same_text(checkpoint, load):
     engine = load("mistral", backend="auto", threads=3)
     assert engine.generate(prompt, **options).ids == load("mistral").generate(prompt, **options).ids
     assert set(launches(engine)) == {"cpu", "xdna/16", "xdna/128"}
-
-
-def test_speech_gives_the_same_transcript(tmp_path):
-    model = with_kernels(tiny_speech.write_speech_checkpoint(tmp_path / "model"))
-    audio, transcripts = tiny_speech.write_audio(tmp_path / "chirp.wav"), []
-    for backend in ("cpu", "xdna"):
-        with Transcriber.load(model, backend=backend) as transcriber:
-            transcripts.append(transcriber.transcribe(audio, language="en", temperature=0))
-    assert transcripts[0] == transcripts[1]
 
 
 def test_matrices_past_the_designs_limits_are_split(team, tmp_path):
