@@ -106,6 +106,8 @@ class Sampler:
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._seen = set(prompt) if options.repetition_penalty != 1 else set()
         self._answered: Counter[int] = Counter()
+        self._biased = np.fromiter(options.logit_bias, np.intp)
+        self._biases = np.fromiter(options.logit_bias.values(), np.float32)
 
     def accept(self, token: int) -> None:
         self._seen.add(token)
@@ -122,7 +124,7 @@ class Sampler:
             counts = np.fromiter(self._answered.values(), np.float32)
             logits[list(self._answered)] -= options.presence_penalty + options.frequency_penalty * counts
         if options.logit_bias:
-            logits[list(options.logit_bias)] += np.fromiter(options.logit_bias.values(), np.float32)
+            logits[self._biased] += self._biases
 
     def choose(self, logits: Floats, position: int) -> int:
         best = int(logits.argmax())  # the lowest id among equals, or the first NaN

@@ -99,6 +99,12 @@ def test_guesses_stop_at_the_end_of_the_context(load, checkpoint):
     assert (len(done.ids), done.finish_reason) == (34, "length")
 
 
+def test_a_draft_reads_a_long_prompt_a_pass_at_a_time(load, checkpoint):
+    engine = load(draft=checkpoint())
+    draft, sequence = engine.batcher.speculator._draft, engine.batcher.add(Request(tiny.random_ids(600)))
+    assert [draft.catch_up(sequence, 15) for _ in range(3)] == [False, False, True]
+
+
 def test_a_draft_with_another_tokenizer_is_refused(load, tmp_path):
     path = tiny.write_checkpoint(tmp_path) / "tokenizer.json"
     tokenizer = json.loads(path.read_text())

@@ -108,11 +108,12 @@ class TagReader(Reader):
         self._space = ""  # trailing, and held in case a tag follows
         self._body = ""  # of the call being written
         self._lead_in = ""  # the text that opened it
-        self.may_end_early |= not wishes.parallel
+        self._is_parallel = wishes.parallel and (not self._format or self._format.parallel)
+        self.may_end_early |= not self._is_parallel
 
     @property
     def is_done(self) -> bool:
-        return super().is_done or (self.calls > 0 and not self._wishes.parallel)
+        return super().is_done or (self.calls > 0 and not self._is_parallel)
 
     @property
     def settled(self) -> int:

@@ -36,7 +36,7 @@ class DraftModel:
         self._caches: dict[Sequence, tuple[SequenceCache, list[int]]] = {}  # with the tokens that each holds
 
     def catch_up(self, sequence: Sequence, lookahead: int) -> bool:
-        """Drop wrong guesses and read all but the last two tokens. False if the sequence does not fit."""
+        """Drop wrong guesses and read all but the last two tokens. False if it does not fit, or is not yet read."""
         forward, tokens = self._forward, sequence.tokens
         if sequence not in self._caches:
             self._caches[sequence] = forward.new_cache(), []
@@ -51,9 +51,9 @@ class DraftModel:
         ahead = len(tokens) + lookahead - agreed
         if len(tokens) + lookahead > forward.context or cache.pages_needed(ahead) > forward.pool.free:
             return False
-        while len(held) < len(tokens) - 2:
+        if len(held) < len(tokens) - 2:  # one pass at a time, as the other streams wait for it
             forward.run([self._chunk(sequence, tokens[len(held) : min(len(held) + MAX_ROWS, len(tokens) - 2)], 0)])
-        return True
+        return len(held) >= len(tokens) - 2
 
     def guess(self, guessed: Mapping[Sequence, list[int]]) -> list[tuple[int, float]]:
         """The token that follows each sequence and its guesses so far, with this model's probability for it."""

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Message = Mapping[str, Any]
 _WAITING_FOR_A_TOOL = ("<|eom_id|>", "<|call|>")  # how Llama 3 and GPT-OSS end a turn with a call
+_TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # DeepSeek does not flag its own as special
 _ALWAYS_TOKENISED = 1 << 17  # characters; this many take a moment, and an exact count makes a better error
 
 
@@ -43,6 +44,10 @@ def _with_plain_content(message: Message) -> Message:
     if not isinstance(content, str):
         raise InputError("a message's content must be text, or a list of text parts")
     return {**message, "content": content}
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def load_tokenizer(source: str) -> Any:
@@ -75,9 +80,14 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special: dict[int, Any] = {index: token for index, token in added.items() if token.special}
-        self._special_ids = {token.content: index for index, token in self.special.items()}
-        longest_first = sorted(self._special_ids, key=len, reverse=True)
-        self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._special_ids = {
+            text: index for text, index in self.added.items() if index in self.special or _TURN_MARKER.fullmatch(text)
+        }
+        self._special_text = _any_of(self._special_ids)
+        # Tags such as Qwen's </tool_response> steer the model, though its tokenizer does not call them special.
+        tags = {index: token for index, token in added.items() if re.fullmatch("<.+>", token.content)}
+        self._control = tags | self.special
+        self._control_text = _any_of(token.content for token in self._control.values())
         self._nonce = secrets.token_hex(12)
 
     @cached_property
@@ -115,13 +125,15 @@ class Tokenizer:
         """Only the template can write a special token: the same text in a message or variable stays text."""
         if self.template is None:
             raise InputError("the model has no chat template; give it raw text (--raw, or /v1/completions)")
-        given = variables | {"messages": [_with_plain_content(message) for message in messages]}
+        plain = [_with_plain_content(message) for message in messages]
+        inert = [_map_strings(each, self._disguise_control) if each["role"] == "tool" else each for each in plain]
+        given = variables | {"messages": inert}
         text = self.template.render(_map_strings(given, self.disguise))
         self._check_length(text)
         if self._nonce not in text:
             return _encode(self.backend, text, add_special_tokens=False)
         # Swap: the template's special tokens go under their aliases, and the messages get their text back.
-        swapped = re.sub(f"{self._nonce}(\\d+)_|{self._special_text.pattern}", self._swap, text)
+        swapped = re.sub(f"{self._nonce}(\\d+)_|{self._control_text.pattern}", self._swap, text)
         tokenizer, real_ids = self._aliased
         return [real_ids.get(token, token) for token in _encode(tokenizer, swapped, add_special_tokens=False)]
 
@@ -129,12 +141,15 @@ class Tokenizer:
         """Text whose special tokens `encode_chat` will take as plain text."""
         return self._special_text.sub(lambda match: self._alias(self._special_ids[match.group()]), text)
 
+    def _disguise_control(self, text: str) -> str:
+        return self._control_text.sub(lambda match: self._alias(self.added[match.group()]), text)
+
     def _alias(self, token: int) -> str:
         return f"{self._nonce}{token}_"
 
     def _check_length(self, text: str) -> None:
         if self._context and len(text) > _ALWAYS_TOKENISED:
-            length = len(text) - text.count(self._nonce) * len(self._alias(max(self.special, default=0)))
+            length = len(text) - text.count(self._nonce) * len(self._alias(max(self._control, default=0)))
             if (least := length // self._longest_token) > self._context:
                 raise InputError(f"the prompt has at least {least} tokens, but the context holds {self._context}")
 
@@ -143,20 +158,21 @@ class Tokenizer:
         return max(map(len, self.backend.get_vocab()))
 
     def _swap(self, match: re.Match[str]) -> str:
-        return str(self.special[int(match[1])].content) if match[1] else self.disguise(match[0])
+        return str(self._control[int(match[1])].content) if match[1] else self._disguise_control(match[0])
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:
         """A tokenizer that knows special tokens only by their aliases, and the real id of each alias."""
         tokenizer = load_tokenizer(self.source)
+        tokenizer.add_special_tokens([token.content for token in self._control.values() if not token.special])
         tokenizer.encode_special_tokens = True
         tokenizer.add_tokens(
             [
                 tokenizers.AddedToken(self._alias(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-                for index, token in self.special.items()
+                for index, token in self._control.items()
             ]
         )
-        return tokenizer, {tokenizer.token_to_id(self._alias(index)): index for index in self.special}
+        return tokenizer, {tokenizer.token_to_id(self._alias(index)): index for index in self._control}
 
 
 def configured_end_tokens(pack: Pack) -> frozenset[int]:

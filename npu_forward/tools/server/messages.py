@@ -85,6 +85,7 @@ class Ready(NamedTuple):
     context: int
     vocabulary: int
     status: Status
+    is_sparse: bool = False
 
 
 class LoadFailed(NamedTuple):

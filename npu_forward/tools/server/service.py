@@ -72,6 +72,8 @@ class Service:
     def check(self, generation: Generation) -> None:
         """Find now, and in a thread, what the engine would refuse once the reply's status had gone out."""
         check_ids(list(generation.options.logit_bias), self.model.vocabulary)
+        if generation.prompt_logprobs and self.model.is_sparse:
+            raise InputError("sparse_prefill is not causal, so it cannot go with prompt logprobs")
         for prompt in generation.prompts:
             if prompt.grammar:
                 self.grammars.constraint(prompt.grammar)

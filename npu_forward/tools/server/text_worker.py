@@ -58,7 +58,8 @@ class TextWorker:
     def run(self) -> None:
         forward = self._batcher.forward
         gc.freeze()  # a full collection would otherwise walk all of Numba between two tokens
-        self._channel.send(Ready(self._pack.folder, False, forward.context, forward.vocabulary, self._status()))
+        sizes = forward.context, forward.vocabulary
+        self._channel.send(Ready(self._pack.folder, False, *sizes, self._status(), forward.is_sparse))
         while True:
             messages = self._channel.receive(0 if self._batcher.is_busy else 0.001 if self._compiling else None)
             for message in messages:

@@ -173,7 +173,7 @@ def test_tools_past_calls_and_results_all_reach_the_prompt(family):
         ),
         ("llama", '{"name": "Ada", "born": 1815}', ('{"name": "Ada", "born": 1815}', "", [])),
         ("llama", "{a, b} is a set ", ("{a, b} is a set ", "", [])),
-        ("llama", f"{ONE}; {TWO}", ("", "", CALLS)),
+        ("llama", f"{ONE}; {TWO}", ("", "", CALLS[:1])),
         ("granite", f"<tool_call>[{ONE}]", ("", "", CALLS[:1])),
         ("granite", "Write <tool_call> first.", ("Write <tool_call> first.", "", [])),
         ("phi", f"[{ONE}]", ("", "", CALLS[:1])),

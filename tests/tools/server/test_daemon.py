@@ -105,8 +105,9 @@ def test_a_soak_leaks_nothing(checkpoint):
     assert outcomes["200"] > 1100 and outcomes["400"] > 50 and outcomes["aborted"] == 667
 
 
-def test_what_only_the_engine_can_refuse_is_a_400(checkpoint):
+def test_prompt_logprobs_under_sparse_prefill_are_a_400(checkpoint):
     with serving(checkpoint(), "--sparse-prefill", 0.9) as server:
-        with pytest.raises(openai.BadRequestError, match="prompt logprobs"):
-            server.complete(echo=True, logprobs=1)
+        for stream in (False, True):
+            with pytest.raises(openai.BadRequestError, match="prompt logprobs"):
+                server.complete(echo=True, logprobs=1, stream=stream)
         assert server.complete(max_tokens=2).choices
