@@ -39,7 +39,7 @@ def gram(rows: Matrix) -> Matrix:
         product[: band.start, band] = product[band, : band.start].T
 
     with _workers() as run:
-        run(fill, _blocks(len(product), 2 * _BLOCK)[::-1])
+        run(fill, _blocks(len(product))[::-1])
     return product
 
 

@@ -92,6 +92,8 @@ class Quantiser:
             "signs": self._signs,
             "mix": self._mix,
         }
+        if not parts["centre"].any():
+            del parts["centre"]
         if self._four_bits:
             parts["levels"] = rounding.INT4.levels
         return {f"{self._name}.{part}": tensor for part, tensor in parts.items()}

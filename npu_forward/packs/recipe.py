@@ -20,7 +20,9 @@ from npu_forward.packs.writer import PackWriter
 from npu_forward.progress import track
 
 _BLOCK_FLOATS = 1 << 19
-_WIDEST_INT8_FEEDBACK = 2048  # its cost grows with the square of the width, and only int4 is worth that
+# Error feedback costs the square of the input width. int8 gains less by it than int4, so it goes without past this
+# width, and in projections that narrow their input.
+_WIDEST_INT8_FEEDBACK = 2048
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -108,7 +110,7 @@ class ProjectionRecipe:
         multiple = PANEL if self.aligned else 1
         shape = (sum(round_up(rows, multiple) for rows in self.layers.values()), self.inputs)
         quantiser = Quantiser(team, self.name, shape, self.matrices, four_bits)
-        feeds_back = four_bits or (statistics is not None and self.inputs <= _WIDEST_INT8_FEEDBACK)
+        feeds_back = four_bits or (statistics is not None and self.inputs <= min(shape[0], _WIDEST_INT8_FEEDBACK))
         for index, seen in enumerate(statistics or self.new_statistics()):
             matrices = [index] if self.own_inputs else range(self.matrices)
             quantiser.prepare(seen.profile(partial(self._column_squares, checkpoint, matrices), feeds_back))
@@ -127,10 +129,14 @@ class ProjectionRecipe:
         return {layer.format(matrix): rows for layer, rows in self.layers.items()}
 
     def _column_squares(self, checkpoint: Checkpoint, matrices: Sequence[int]) -> NDArray[np.float64]:
-        squares = np.zeros(self.inputs)
-        for block in (block for matrix in matrices for block in self._blocks(checkpoint, matrix, PANEL)):
-            squares += np.einsum("ij,ij->j", block, block)
-        return squares
+        """Each fused layer counts the same: values have far smaller weights than queries, and matter no less."""
+        squares = np.zeros((len(self.layers), self.inputs))
+        for matrix in matrices:
+            for total, (layer, outputs) in zip(squares, self._layers(matrix).items(), strict=True):
+                for rows in _row_slices(outputs, self.inputs):
+                    block = checkpoint.floats(f"{layer}.weight", rows)
+                    total += np.einsum("ij,ij->j", block, block)
+        return np.asarray((squares / np.maximum(squares.sum(axis=1, keepdims=True), 1e-30)).sum(axis=0))
 
     def _blocks(self, checkpoint: Checkpoint, matrix: int, multiple: int) -> Iterator[NDArray[np.float32]]:
         carried = np.empty((0, self.inputs), np.float32)  # rows that do not fill a panel yet

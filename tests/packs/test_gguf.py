@@ -147,6 +147,7 @@ REFUSALS = {
     "GGUF pre-tokenizer 'unheard-of'": {"keys": {"tokenizer.ggml.pre": "unheard-of"}},
     "GGUF tokenizer model 't5'": {"keys": {"tokenizer.ggml.model": "t5"}},
     "GGUF architecture 'mamba'": {"keys": {"general.architecture": "mamba"}},
+    "GGUF key llama.attention.clamp_kqv": {"keys": {"{}.attention.clamp_kqv": 8.0}},
     "LoRA adapter": {"keys": {"general.type": "adapter"}},
     "does not use: blk.0.ffn_up_shexp.weight": {"extra": {"blk.0.ffn_up_shexp.weight": np.zeros(4, np.float32)}},
     "final_logit_softcapping": {"family": "gemma3_text", "keys": {"{}.final_logit_softcapping": 30.0}},

@@ -33,6 +33,10 @@ def test_a_key_that_the_family_does_not_have_changes_nothing():
     assert describe(tiny.CONFIGS["llama"] | foreign) == describe(tiny.CONFIGS["llama"])
 
 
+def test_sizes_written_with_a_point_mean_the_same():
+    assert describe(tiny.CONFIGS["qwen2"] | {"hidden_size": 72.0}) == describe(tiny.CONFIGS["qwen2"])
+
+
 def test_gpt_oss_has_its_published_yarn_by_default():
     sizes = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "vocab_size": 201_088}
     decoder = describe({"model_type": "gpt_oss", "num_hidden_layers": 4} | sizes)
@@ -51,6 +55,7 @@ def test_gpt_oss_has_its_published_yarn_by_default():
         ("llama", {"hidden_act": "relu2"}, "not 'relu2'"),
         ("llama", {"num_key_value_heads": 4}, "must divide"),
         ("llama", {"hidden_size": None}, "hidden_size"),
+        ("llama", {"partial_rotary_factor": 0.5}, "has no partial_rotary_factor"),
         ("llama", {"head_dim": 7}, "must be even"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "not 'chunked_attention'"),
         ("qwen2", {"layer_types": ["full_attention"]}, "an entry for each"),

@@ -1,4 +1,6 @@
+import argparse
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,3 +71,10 @@ def test_a_text_that_cannot_be_used_is_refused(checkpoint, text, content, messag
 def test_a_setting_that_eval_would_not_exercise_is_refused(checkpoint, text, setting):
     with pytest.raises(InputError, match=f"cannot measure {next(iter(setting))}"):
         eval_(model=str(checkpoint()), text=text, loading=LoadFlags(**setting))
+
+
+@pytest.mark.hub
+def test_a_real_model_s_int4_pack_stays_close_to_its_int8_pack(capsys):
+    model, text = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(argparse.__file__)
+    eval_(model=model, text=text, against=model, tokens=1024, as_json=True, loading=LoadFlags(weights="int4"))
+    assert json.loads(capsys.readouterr().out)["mean_kl"] < 0.11

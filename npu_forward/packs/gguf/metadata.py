@@ -40,12 +40,17 @@ _CONFIG_KEYS = {
 _ROPE_KEYS = {
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
+    "rope.scale_linear": "factor",
     "rope.scaling.attn_factor": "attention_factor",
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
+_OTHER_KEYS = [  # read where they are needed, or implied by the tensors' shapes
+    *("attention.sliding_window", "rope.dimension_count", "attention.value_length", "attention.causal"),
+    *("vocab_size", "rope.scaling.finetuned", "tensor_data_layout"),
+]
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _GEMMA_27B_LAYERS = 62
 
@@ -61,12 +66,19 @@ def config_of(
         raise ModelError(
             f"the GGUF architecture {architecture!r} is not supported; these are: {', '.join(_MODEL_TYPES)}"
         )
-    own = {key.removeprefix(f"{architecture}."): value for key, value in fields.items()}
+    own = {key.partition(".")[2]: value for key, value in fields.items() if key.startswith(f"{architecture}.")}
+    if unknown := [
+        key for key, value in own.items() if value and key not in (*_CONFIG_KEYS, *_ROPE_KEYS, *_OTHER_KEYS)
+    ]:
+        raise ModelError(f"the GGUF key {architecture}.{unknown[0]} is not supported")
+    if own.get("attention.causal") is False:
+        raise ModelError("the GGUF file holds an embedding model, which cannot generate text")
     config = {name: own[key] for key, name in _CONFIG_KEYS.items() if key in own}
-    sizes = [own.get(key) for key in ("embedding_length", "attention.head_count")]
+    sizes = [own.get("embedding_length"), own.get("attention.head_count")]
+    sizes += [own.get(key, 1) for key in ("attention.key_length", "rope.dimension_count")]
     if not all(isinstance(size, int) and size > 0 for size in sizes) or not shapes.get("token_embd.weight"):
-        raise ModelError("the GGUF file lacks a model's embedding_length, head_count or token_embd.weight")
-    head_dim = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+        raise ModelError("the GGUF file lacks token_embd.weight, or a positive size for its width or its heads")
+    head_dim = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"] or 1)
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     config |= {
         "model_type": _MODEL_TYPES[architecture],
@@ -76,7 +88,7 @@ def config_of(
         "mlp_bias": "blk.0.ffn_down.bias" in shapes,
         "sliding_window": own.get("attention.sliding_window"),
         "partial_rotary_factor": own.get("rope.dimension_count", head_dim) / head_dim,
-        "rope_scaling": _rope_scaling(own, factors),
+        "rope_scaling": _rope_scaling(architecture, own, factors),
         "norm_topk_prob": True,
     }
     if architecture == "gemma3":  # the file does not say, so llama.cpp also tells the one exception by its depth
@@ -88,15 +100,15 @@ def config_of(
     return config
 
 
-def _rope_scaling(own: dict[str, Any], factors: dict[str, list[float]]) -> dict[str, Any]:
+def _rope_scaling(architecture: str, own: dict[str, Any], factors: dict[str, list[float]]) -> dict[str, Any]:
     rope = {name: own[key] for key, name in _ROPE_KEYS.items() if key in own}
     each, short, long = map(factors.get, ROPE_TENSORS)
     if each:  # Llama 3's scaling, as a divisor for each frequency
         return {"rope_type": "longrope", "short_factor": each, "long_factor": each, "attention_factor": 1}
     if short or long:
         return rope | {"rope_type": "longrope", "short_factor": short, "long_factor": long}
-    if rope.get("rope_type", "none") == "none":
+    if rope.setdefault("rope_type", "linear" if rope.get("factor") else "none") == "none":
         return {"rope_type": "default"}
-    if own["general.architecture"] == "gpt-oss":  # older files leave it out
+    if architecture == "gpt-oss":  # older files leave it out
         rope.setdefault("truncate", False)
     return rope

@@ -8,14 +8,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import tokenizers
-
 from npu_forward.errors import InputError, ModelError
 from npu_forward.packs.checkpoint import Checkpoint
 from npu_forward.packs.manifest import BUILT_IN
 from npu_forward.packs.pack import CHAT_TEMPLATE, TOKENIZER
 from npu_forward.runtime.families.decoder import Decoder
 from npu_forward.runtime.text.template import ChatTemplate
+from npu_forward.runtime.text.tokenizer import load_tokenizer
 
 PASSAGE = 256  # tokens. Each passage is a sequence of its own, and one pass.
 _MOST_PASSAGES = {"int8": 24, "int4": 64}  # int4 gains more from a long text, and may take longer
@@ -53,7 +52,7 @@ class CalibrationText:
             if self.name != BUILT_IN:
                 raise InputError(f"the model has no {TOKENIZER}, so it cannot read a calibration text")
             return []
-        tokenizer = _tokenizer(checkpoint)
+        tokenizer = load_tokenizer(checkpoint.texts[TOKENIZER])
         most = min(_MOST_PASSAGES[weights], math.ceil(decoder.hidden_size * _TOKENS_PER_CHANNEL / PASSAGE))
         starts = _evenly(list(range(0, len(self.text), _EXCERPT)), most)
         ids = _encode(tokenizer, "".join(self.text[start : start + _EXCERPT] for start in starts))
@@ -76,16 +75,6 @@ class CalibrationText:
             return [template.render(fixed | {"messages": chat}) for chat in self.chats]
         except (KeyError, InputError, ModelError):  # the model still runs on raw text
             return ["\n\n".join(message["content"] for message in chat) for chat in self.chats]
-
-
-def _tokenizer(checkpoint: Checkpoint) -> Any:
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(checkpoint.texts[TOKENIZER])
-    except Exception as error:  # the library raises nothing narrower
-        raise ModelError(f"the model's {TOKENIZER} is not valid: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:

@@ -42,7 +42,7 @@ _FAMILIES = {
     "phi3": _Family(
         {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
         | {"rms_norm_eps": 1e-5, "sliding_window": None},
-        {"rope_aliases": {"su": "longrope", "yarn": "longrope"}},
+        {"partial_rotary": True, "rope_aliases": {"su": "longrope", "yarn": "longrope"}},
     ),
     "gemma3_text": _Family(
         {"vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}

@@ -1,6 +1,7 @@
 """A decoder's geometry and options, under Hugging Face's names."""
 
 import math
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -56,6 +57,7 @@ class Decoder(BaseModel, frozen=True, allow_inf_nan=False):
 
     rope_parameters: Rope
     sliding_rope_parameters: Rope
+    partial_rotary: bool = False
     attention_bias: bool = False
     qkv_bias: bool = False
     qk_norm: bool = False
@@ -91,8 +93,8 @@ class Decoder(BaseModel, frozen=True, allow_inf_nan=False):
     @model_validator(mode="before")
     @classmethod
     def _derive(cls, config: dict[str, Any]) -> dict[str, Any]:
-        width, heads = config.get("hidden_size"), config.get("num_attention_heads")
-        if isinstance(width, int) and isinstance(heads, int) and heads:
+        with suppress(KeyError, TypeError, ValueError, ArithmeticError):  # then validation names the field
+            width, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
             config = {"num_key_value_heads": heads, "head_dim": width // heads} | config
         return config | {
             "rope_parameters": _rope_parameters(config, "full_attention"),
@@ -103,6 +105,8 @@ class Decoder(BaseModel, frozen=True, allow_inf_nan=False):
     def _check(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_key_value_heads must divide num_attention_heads")
+        if self.rope_parameters.partial_rotary_factor != 1 and not self.partial_rotary:
+            raise ValueError("this architecture has no partial_rotary_factor")
         if len(self.layer_types) not in (0, self.num_hidden_layers):
             raise ValueError("layer_types must have an entry for each of num_hidden_layers")
         if 0 < self.num_experts < self.num_experts_per_tok:
