@@ -9,7 +9,7 @@ from typing import NamedTuple
 from npu_forward.kernels.compiler import Pointer, compiled
 from npu_forward.kernels.projection import Input, Output, read_output, write_input
 from npu_forward.kernels.vector.lanes import full, lane_sum, maximum, minimum, multiply_add, times_sigmoid
-from npu_forward.kernels.vector.memory import load, store
+from npu_forward.kernels.vector.memory import load, load_first, store
 from npu_forward.kernels.vector.types import LANES
 
 
@@ -53,11 +53,11 @@ def rms_norm(values: Pointer, normed: Pointer, norm: Norm, padded_width: int) ->
 
 @compiled
 def enter_row(row: int, scratch: Pointer, hidden: Pointer, multiplier: float, norm: Norm, target: Input) -> None:
-    """Scale a row of embeddings, and norm it for the first launch."""
+    """Scale a row of embeddings, and norm it for the first launch. The padding still holds the last pass's."""
     width = target.rotation.width
     residual = hidden + row * width
     for at in range(0, width, LANES):
-        store(residual + at, load(residual + at) * multiplier)
+        store(residual + at, load_first(residual + at, norm.width - at) * multiplier)
     rms_norm(residual, scratch, norm, width)
     write_input(target, row, scratch)
 

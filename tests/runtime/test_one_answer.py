@@ -57,3 +57,9 @@ def test_chunking_and_neighbours_change_no_bit(load, model):
             assert all(row.tobytes() == alone[position].tobytes() for position, row in rows.items())
 
     check()
+
+
+def test_earlier_passes_leave_nothing_behind(load):
+    """int4 has no zero level, so it leaves traces in the padding, which Granite's embedding multiplier would grow."""
+    engine = load("granite", weights="int4")
+    assert len({engine.logits(tiny.PROMPT[:4]).tobytes() for _ in range(100)}) == 1
