@@ -66,7 +66,7 @@ def read_folder(folder: Path) -> Checkpoint:
     tokenizer_config = _json(folder / "tokenizer_config.json")
     entries = _json(folder / "special_tokens_map.json") | tokenizer_config
     tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in entries.items()}
-    texts = {TOKENIZER: _text(folder / TOKENIZER), CHAT_TEMPLATE: _template(folder, tokenizer_config)}
+    texts = {TOKENIZER: _tokenizer(folder, tokenizer_config), CHAT_TEMPLATE: _template(folder, tokenizer_config)}
     return Checkpoint(
         config,
         tensors,
@@ -91,6 +91,21 @@ def _text(path: Path) -> str | None:
         return path.read_text("utf-8-sig") if _is_there(path) else None
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start})") from None
+
+
+def _tokenizer(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
+    """With the added tokens that only tokenizer_config.json lists, as transformers adds them."""
+    source = _text(folder / TOKENIZER)
+    try:
+        tokenizer = json.loads(source or "")
+        known = {token["id"] for token in tokenizer["added_tokens"]}
+        listed = {int(index): token for index, token in tokenizer_config["added_tokens_decoder"].items()}
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        missing = [flags | listed[index] | {"id": index} for index in sorted(listed.keys() - known)]
+    except (ValueError, KeyError, TypeError, AttributeError):  # loading it says what is wrong, if anything is
+        return source
+    tokenizer["added_tokens"] += missing
+    return json.dumps(tokenizer, ensure_ascii=False) if missing else source
 
 
 def either_template(default: str | None, tool_use: str | None) -> str | None:

@@ -99,8 +99,11 @@ class PackWriter:
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[PackWriter]:
-    """Build a pack out of sight, and put it in the place of the locked `folder` if the block succeeds."""
+def writing(folder: Path, replaces: bool = True) -> Iterator[PackWriter]:
+    """Build a pack out of sight, and put it in the place of the locked `folder` if the block succeeds.
+
+    Unless it `replaces` what is there, files that have come into the folder meanwhile stay, and it fails.
+    """
     partial = _beside(folder, "partial")
     try:
         partial.mkdir()
@@ -108,7 +111,7 @@ def writing(folder: Path) -> Iterator[PackWriter]:
         _sync(partial)
         if (folder / "npu").is_dir():  # kernels depend on shapes alone, and take a toolchain to build again
             shutil.copytree(folder / "npu", partial / "npu", symlinks=True)
-        if folder.exists():
+        if replaces and folder.exists():
             discard(folder)
         partial.rename(folder)
         _sync(folder.parent)

@@ -53,10 +53,12 @@ def _convert(
     return Calibration(text=text.name, tokens=sum(map(len, passages))) if passages else None
 
 
-def write_pack(path: Path, name: str, revision: str, weights: str, text: CalibrationText, folder: Path) -> None:
+def write_pack(
+    path: Path, name: str, revision: str, weights: str, text: CalibrationText, folder: Path, replaces: bool
+) -> None:
     """`folder` must be locked."""
     checkpoint = _read(path)
-    with writing(folder) as writer, closing(Team(physical_cores())) as team:
+    with writing(folder, replaces) as writer, closing(Team(physical_cores())) as team:
         calibration = _convert(checkpoint, writer, team, weights, text)
         for file, content in checkpoint.texts.items():
             writer.add_text(file, content)

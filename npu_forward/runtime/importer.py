@@ -55,7 +55,7 @@ def import_model(
         if output:
             _refuse_occupied(folder)  # another importer may have been first
         if not _needs_no_import(folder, revision, text.name):
-            write_pack(path, source.name, revision, weights, text, folder)
+            write_pack(path, source.name, revision, weights, text, folder, replaces=output is None)
     return folder
 
 

@@ -81,6 +81,12 @@ def test_quantised_rows_come_back_in_their_places(tmp_path, kind, bound):
         assert np.linalg.norm(checkpoint.floats(name, rows) - expected[rows]) <= bound * np.linalg.norm(expected[rows])
 
 
+@pytest.mark.parametrize("key", ["{}.rope.scale_linear", "{}.rope.scaling.factor"])
+def test_a_rope_factor_without_a_type_is_linear(tmp_path, key):
+    rope = describe(read_gguf(*write_gguf(tmp_path / "tiny.gguf", keys={key: 4.0})).config).rope(0)
+    assert (rope.rope_type, rope.factor) == ("linear", 4)
+
+
 def test_a_split_file_gives_the_same_pack_from_any_part(tmp_path):
     parts = write_gguf(tmp_path / "split.gguf", split=10)
     assert checksums(parts[-1]) == checksums(*write_gguf(tmp_path / "whole.gguf"))

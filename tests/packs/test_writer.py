@@ -97,6 +97,20 @@ def test_a_folder_with_files_in_it_is_never_overwritten(model, tmp_path):
     assert (model / "config.json").is_file()
 
 
+def test_a_file_saved_into_the_output_folder_during_an_import_is_kept(model, tmp_path, monkeypatch):
+    notes = tmp_path / "out" / "notes.txt"
+    notes.parent.mkdir()
+    monkeypatch.setattr(os, "fsync", lambda _: notes.write_text("mine"))
+    with pytest.raises(ModelError, match="not empty"):
+        import_model(model, output=notes.parent)
+    assert list(notes.parent.iterdir()) == [notes]
+
+
+def test_an_empty_output_folder_receives_the_pack(model, tmp_path):
+    (tmp_path / "out").mkdir()
+    Pack(import_model(model, output=tmp_path / "out")).verify()
+
+
 def test_weights_in_many_shards_are_mapped_aligned_and_not_copied(store, model, monkeypatch):
     monkeypatch.setattr(writer, "_SHARD_BYTES", 20_000)
     pack = open_pack(model)

@@ -37,6 +37,13 @@ def test_sizes_written_with_a_point_mean_the_same():
     assert describe(tiny.CONFIGS["qwen2"] | {"hidden_size": 72.0}) == describe(tiny.CONFIGS["qwen2"])
 
 
+def test_mistral_s_layer_types_say_which_layers_slide():
+    assert describe(tiny.CONFIGS["mistral"] | {"layer_types": ["full_attention", "sliding_attention"]}).windows == [
+        0,
+        9,
+    ]
+
+
 def test_gpt_oss_has_its_published_yarn_by_default():
     sizes = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "vocab_size": 201_088}
     decoder = describe({"model_type": "gpt_oss", "num_hidden_layers": 4} | sizes)

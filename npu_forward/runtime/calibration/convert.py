@@ -97,6 +97,8 @@ def convert_decoder(
     checkpoint: Checkpoint, decoder: Decoder, writer: PackWriter, team: Team, passages: list[list[int]], four_bits: bool
 ) -> None:
     """The head stays int8 either way: it is a small part of a large model, and the most sensitive of a small one."""
+    if sum(name.endswith(("lm_head.weight", "embed_tokens.weight")) for name in checkpoint.names) == 2:
+        decoder = decoder.model_copy(update={"tie_word_embeddings": False})  # a fine-tune may have parted them
     checkpoint = layouts.plain(checkpoint, decoder)
     check_tensors(checkpoint, recipes.everything(decoder), recipes.IGNORED)
     recipes.embedding(decoder).write(checkpoint, writer, team)

@@ -29,7 +29,9 @@ _GRANITE: Config = {"attention_bias": False} | dict.fromkeys(
 )
 _FAMILIES = {
     "llama": _Family({"attention_bias": False, "mlp_bias": False}),
-    "mistral": _Family({"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}),
+    "mistral": _Family(
+        {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096, "layer_types": None}
+    ),
     "qwen2": _Family(_QWEN_DENSE, {"qkv_bias": True}),
     "qwen3": _Family(_QWEN_DENSE | {"head_dim": 128, "attention_bias": False}, {"qk_norm": True}),
     "qwen3_moe": _Family(
