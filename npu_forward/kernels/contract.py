@@ -54,3 +54,6 @@ class Device(Backend, Protocol):
 
     def upload(self, weights: Weights) -> bool:
         """Copy the weights to the device to stay, or return False if there is no room."""
+
+    def release(self, weights: Weights) -> None:
+        """Free the device's copy of the weights, if it has one."""

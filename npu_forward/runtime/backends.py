@@ -65,7 +65,7 @@ def open_npu(
     from npu_forward.kernels.xdna.xrt import Card
 
     card, kernels = Card(npu), read_kernels(folder)
-    cure = "run `npu-kit kernels -m MODEL`"
+    cure = f"run `npu-kit kernels -m MODEL -o {folder}`"
     if kernels.device != npu.generation:
         raise ModelError(f"the kernels in {folder} are for {kernels.device}, and this NPU is {npu.generation}; {cure}")
     if missing := sorted(shape for shape in shapes if not kernels.serves(*shape)):

@@ -240,9 +240,12 @@ class Launcher:
         """Returns whether it did the step's work too. On experts it only borrows the buffers."""
         started, weights = perf_counter(), step.weights.matrices[0]
         needs_device = plan.probes[demand] != [CPU]
+        lender = self._device if self._device and not self._device.holds(weights) else None
         if needs_device and not self._stays(weights):
             return False
         done = self.router.probe(plan, demand, partial(self._launch, step, 0, 0))
+        if lender and not self.router.is_uploaded(demand.shape):
+            lender.release(weights)  # locked memory is kept only for weights that repay it
         done = done and step.groups.table.tolist() == [[0, 0, demand.rows]]
         self.router.charge(plan, demand, (perf_counter() - started) * 1e3, done)
         return done

@@ -13,7 +13,7 @@ from npu_forward.packs.pack import Pack
 from npu_forward.progress import track
 from npu_forward.runtime.backends import projection_shapes
 from npu_forward.runtime.launcher import Launcher
-from npu_forward.scheduler.costs import CPU, SAMPLES, CostBook, Shape
+from npu_forward.scheduler.costs import CPU, SAMPLES, Shape
 from npu_forward.scheduler.covers import Cover, Share, priced
 from npu_forward.scheduler.router import Demand
 
@@ -33,9 +33,10 @@ class Curves(NamedTuple):
 
 
 def survey(pack: Pack, launcher: Launcher) -> list[Curves]:
-    """The launcher's costs are replaced by those measured here."""
+    """The launcher's costs for this pack's shapes are replaced. Other models share the saved file, and keep theirs."""
     router, steps = launcher.router, _steps(pack)
-    router.book = CostBook()
+    for shape in steps:
+        router.book.shapes.pop(shape, None)
     widths = router.routes.widths if router.routes.pays_for_padding else ()
     routes = [CPU] * (router.routes.has_cpu or not widths) + list(widths)
     jobs = [(route, rows) for route in routes for rows in sorted({router.fill(route, fill) for fill in _FILLS})]

@@ -64,6 +64,10 @@ class Router:
     def switch_ms(self) -> float:
         return self.book.switch_ms if self.routes.has_contexts else 0.0
 
+    def is_uploaded(self, shape: Shape) -> bool:
+        """Whether weights of this shape have earned their place on the device."""
+        return shape in self._uploaded
+
     def costs(self, shape: Shape) -> LaunchCosts:
         costs = self.book.shapes.get(shape)
         return costs or self.book.shapes.setdefault(shape, LaunchCosts(self.routes.widths[0]))

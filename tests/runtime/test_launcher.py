@@ -36,6 +36,9 @@ class PricedDevice(EmulateBackend):
     def is_resident(self, weights):
         return self.holds(weights) or len(self.held) < self.room
 
+    def release(self, weights):
+        self.held.discard(weights)
+
     def upload(self, weights):
         self.held |= {weights} if self.is_resident(weights) else set()
         return self.holds(weights)
@@ -210,3 +213,10 @@ def test_beside_the_cpu_a_broken_device_is_dropped_and_said_so_once(launcher_on,
 def test_alone_a_broken_device_is_an_error(launcher_on):
     with pytest.raises(LaunchError, match="it broke"):
         Model().run(launcher_on(1, 2.7, lifetime=2), 100)
+
+
+def test_a_device_that_never_pays_keeps_no_weights(launcher_on):
+    model, launcher = Model(), launcher_on(50, 90, cpu_per_row=0.01)
+    probes = [launch for _ in range(5) for launch in model.run(launcher, 17)]
+    assert probes
+    assert not launcher.backend.held

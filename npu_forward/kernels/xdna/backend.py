@@ -109,6 +109,12 @@ class XdnaBackend:
             logger().warning(f"the NPU has room for {megabytes} MB of weights, and the rest {rest}{cure}")
         return size is not None and size <= self._room
 
+    def release(self, weights: Weights) -> None:
+        self._launched.discard(weights)
+        if self._held.pop(weights, None):
+            self.resident_bytes -= self._sizes[weights.inputs, weights.outputs]
+            self._room += self._sizes[weights.inputs, weights.outputs]
+
     def upload(self, weights: Weights) -> bool:
         if weights in self._held:
             return True
@@ -224,10 +230,7 @@ class XdnaBackend:
     def _abandon(self, weights: Weights) -> None:
         """Stop using all that a failed launch touched. If it hangs, it keeps those buffers alive itself."""
         self._session = None
-        self._launched.discard(weights)
-        if self._held.pop(weights, None):
-            self.resident_bytes -= self._sizes[weights.inputs, weights.outputs]
-            self._room += self._sizes[weights.inputs, weights.outputs]
+        self.release(weights)
 
     def _measure_room(self) -> int:
         room = min(self._memory_budget - self.resident_bytes, available_bytes() - _SPARE_MEMORY)

@@ -114,7 +114,7 @@ def digest(content: bytes) -> str:
 
 def read_kernels(folder: Path) -> Manifest:
     """Checks every file too, since they are small and the device would run whatever is in them."""
-    cure = "build them with `npu-kit kernels -m MODEL`"
+    cure = f"build them with `npu-kit kernels -m MODEL -o {folder}`"
     if not (folder / MANIFEST).is_file():
         raise ModelError(f"there are no NPU kernels in {folder}; {cure}")
     try:

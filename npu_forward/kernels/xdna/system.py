@@ -1,5 +1,6 @@
 """What the operating system says about the NPU. Nothing here opens it."""
 
+import os
 import platform
 import re
 import resource
@@ -11,6 +12,7 @@ Generation = Literal["npu1", "npu2"]
 DRIVER = "amdxdna"
 HEAP_BYTES = 64 << 20  # XRT locks this much as soon as it opens the device
 MEMLOCK_CURE = "add `* - memlock unlimited` to /etc/security/limits.conf and log in again"
+_CAP_IPC_LOCK = 14
 _AMD = "0x1022"
 _GENERATIONS: dict[str, Generation] = {"0x1502": "npu1", "0x17f0": "npu2"}  # by PCI device id
 _LATER_FAMILY = ("0x17f1", "0x17f2", "0x17f3", "0x1b0a", "0x1b0b", "0x1b0c")
@@ -54,7 +56,10 @@ def find_npu(sysfs: Path = Path("/sys")) -> Npu | None:
 
 
 def memlock_limit() -> int | None:
-    """In bytes, or None if there is none."""
+    """In bytes, or None if there is none. It does not bind a root that has CAP_IPC_LOCK."""
+    held = re.search(r"^CapEff:\s*(\w+)", _read(Path("/proc/self/status")) or "", re.MULTILINE)
+    if os.geteuid() == 0 and held and int(held[1], 16) >> _CAP_IPC_LOCK & 1:
+        return None
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return None if limit == resource.RLIM_INFINITY else limit
 

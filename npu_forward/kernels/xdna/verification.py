@@ -37,7 +37,7 @@ class Verifier:
         if verdict != _PASSED:
             raise LaunchError(
                 f"the {family.rows}-row NPU kernel for {tile} {verdict};"
-                " rebuild it with `npu-kit kernels`, or test it again with `npu-kit doctor`"
+                " test it again with `npu-kit doctor`, or run `npu-kit kernels` with another version of mlir-aie"
             )
 
     def _compare(self, rows: int, tile: Tile, multiply: Multiply) -> str:

@@ -19,6 +19,7 @@ Audio = str | os.PathLike[str] | IO[bytes] | NDArray[np.floating]
 
 _CHUNK = 5 * SAMPLE_RATE
 _LOWEST_RATE, _HIGHEST_RATE, _MOST_CHANNELS = 1000, 4_000_000, 64  # past these, resampling is ruinous or impossible
+_LEAST_GAP, _MOST_GAP = 0.2, 600  # seconds between packets; less is jitter, and more is a clock that was reset
 # A playlist or a reference movie names other files and addresses. With no protocol allowed, none is opened.
 _OWN_BYTES_ONLY = {"protocol_whitelist": "none"}
 
@@ -73,8 +74,12 @@ def _lead_in(container: Any, stream: Any) -> Iterator[Samples]:
     """Silence for as long as a video runs before its sound starts, so that times fit the picture."""
     if stream.start_time is not None and container.start_time is not None:
         delay = round((stream.start_time * stream.time_base - container.start_time / av.time_base) * SAMPLE_RATE)
-        for first in range(0, delay, _CHUNK):
-            yield np.zeros(min(_CHUNK, delay - first), np.float32)
+        yield from _silence(delay)
+
+
+def _silence(samples: int) -> Iterator[Samples]:
+    for first in range(0, samples, _CHUNK):
+        yield np.zeros(min(_CHUNK, samples - first), np.float32)
 
 
 def _decoded(container: Any, stream: Any, name: str) -> Iterator[av.AudioFrame]:
@@ -97,9 +102,23 @@ def _decoded(container: Any, stream: Any, name: str) -> Iterator[av.AudioFrame]:
 
 
 def _resampled(frames: Iterator[av.AudioFrame], name: str) -> Iterator[Samples]:
-    """Joined recordings and broadcasts change their rate or their channels midway."""
-    runs = itertools.groupby(frames, lambda frame: (frame.rate, frame.layout.nb_channels, frame.format.name))
-    for (rate, channels, _), alike in runs:
+    """Joined recordings and broadcasts change their rate or their channels midway. A gap becomes silence."""
+    end: float | None = None
+    missing = filled = 0
+
+    def kind(frame: av.AudioFrame) -> tuple[int, int, int, str, str]:
+        nonlocal end, missing
+        if frame.time is not None and frame.rate:
+            end = frame.time if end is None else end
+            if (gap := frame.time - end) > _LEAST_GAP:
+                missing += round(gap * SAMPLE_RATE) if gap < _MOST_GAP else 0
+                end = frame.time
+            end += frame.samples / frame.rate
+        return missing, frame.rate, frame.layout.nb_channels, frame.layout.name, frame.format.name
+
+    for (due, rate, channels, _, _), alike in itertools.groupby(frames, kind):
+        yield from _silence(due - filled)
+        filled = due
         if not (_LOWEST_RATE <= rate <= _HIGHEST_RATE and channels <= _MOST_CHANNELS):
             raise InputError(
                 f"{name} has {channels} channel(s) at {rate} Hz;"

@@ -88,6 +88,16 @@ def test_a_damaged_recording_gives_what_is_left(tmp_path):
     assert 140_000 < len(samples_of(io.BytesIO(content[:-700]))) < 160_000
 
 
+def test_a_gap_in_the_track_becomes_silence(tmp_path):
+    with av.open(tmp_path / "gap.mkv", "w") as container:
+        stream = container.add_stream("pcm_f32le", 16_000, layout="mono")
+        for start in (0, 160_000):
+            frame = av.AudioFrame.from_ndarray(chirp().astype(np.float32)[None], "flt", "mono")
+            frame.rate, frame.pts = 16_000, start
+            container.mux(stream.encode(frame))
+    np.testing.assert_allclose(samples_of(tmp_path / "gap.mkv"), np.r_[chirp(), np.zeros(128_000), chirp()], atol=1e-4)
+
+
 def plain_wave(samples, channels=1, rate=16_000):
     content = io.BytesIO()
     with wave.open(content, "wb") as file:
