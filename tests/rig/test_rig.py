@@ -32,8 +32,7 @@ def in_rig(*arguments, **options):
 @pytest.mark.parametrize(
     ("device", "folder", "markers"),
     [
-        ("npu2", "tests/npu", "not hub"),
-        pytest.param("npu1", "tests/npu", "not hub", marks=pytest.mark.slow),
+        *(pytest.param(device, "tests/npu", "not hub", marks=pytest.mark.slow) for device in rig.DEVICES),
         pytest.param("npu2", "tests/rig/inside", "", marks=pytest.mark.slow),
         *(pytest.param(device, "tests/npu", "hub", marks=pytest.mark.hub) for device in rig.DEVICES),
     ],

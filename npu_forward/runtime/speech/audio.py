@@ -108,11 +108,12 @@ def _resampled(frames: Iterator[av.AudioFrame], name: str) -> Iterator[Samples]:
 
     def kind(frame: av.AudioFrame) -> tuple[int, int, int, str, str]:
         nonlocal end, missing
-        if frame.time is not None and frame.rate:
+        if frame.time is not None:
             end = frame.time if end is None else end
             if (gap := frame.time - end) > _LEAST_GAP:
                 missing += round(gap * SAMPLE_RATE) if gap < _MOST_GAP else 0
                 end = frame.time
+        if end is not None and frame.rate:
             end += frame.samples / frame.rate
         return missing, frame.rate, frame.layout.nb_channels, frame.layout.name, frame.format.name
 
