@@ -64,8 +64,10 @@ class PrefixCache:
             if key in self._blocks:
                 self._blocks.move_to_end(key)
         chain.clear()
-        while len(self._blocks) > self._max_blocks:
-            self._drop(next(iter(self._blocks)))
+        if len(self._blocks) > self._max_blocks:  # a block in use costs nothing to keep, and later ones depend on it
+            idle = [key for key, block in self._blocks.items() if not self._pool.is_shared(block.pages)]
+            for key in idle[: max(len(idle) - self._max_blocks, 0)]:
+                self._drop(key)
 
     def make_room(self, pages: int) -> bool:
         """Drop blocks that no sequence is using until the pool has this many free pages, if it can."""

@@ -95,3 +95,13 @@ def test_blocks_with_one_hash_are_told_apart_by_their_tokens(load, plain):
     batcher = load().batcher
     first, second = (request([Colliding(token) for token in random_ids(BLOCK + 1, seed)]) for seed in range(2))
     assert [run(batcher, each)[0].cached_tokens for each in (first, second, first)] == [0, 0, BLOCK]
+
+
+def test_requests_that_end_meanwhile_do_not_push_out_a_running_chat(load, plain):
+    batcher = load(prefix_cache_mb=megabytes(plain, 20 * BLOCK), speculate="off").batcher
+    chat = batcher.add(request(random_ids(12 * BLOCK), max_tokens=20))
+    for _ in range(2):
+        batcher.step()
+    run(batcher, *(request(random_ids(3 * BLOCK, seed), max_tokens=1) for seed in (1, 2, 3)))
+    assert run(batcher, request([*chat.tokens, 1]))[0].cached_tokens == 12 * BLOCK
+    assert len(batcher.prefix_cache) == 20
