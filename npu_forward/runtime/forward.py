@@ -47,7 +47,8 @@ class ForwardPass:
         threshold = options.sparse_prefill if self.is_sparse else None
         self.wiring = Wiring(MAX_ROWS, shows_floats)
         self._attention = AttentionLayers(self.pool, self._windows, MAX_ROWS, self.open_pool, threshold)
-        self._model = DecoderProgram(pack, decoder, self._attention, self.wiring, self.max_length)
+        asked = options.ctx_size or decoder.max_position_embeddings  # longrope must not depend on free memory
+        self._model = DecoderProgram(pack, decoder, self._attention, self.wiring, asked)
 
     def new_cache(self) -> SequenceCache:
         if self.open_pool:
@@ -92,8 +93,8 @@ class ForwardPass:
 
     def _limits(self, asked: int | None) -> tuple[int, int]:
         trained, pages_needed = self.decoder.max_position_embeddings, self.new_cache().pages_needed
-        if asked and asked > trained:
-            raise InputError(f"ctx_size {asked} is more than the model's context of {trained} tokens")
+        if asked and asked > (longest := self.decoder.rope_parameters.longest_context):
+            raise InputError(f"ctx_size {asked} is more than the model's context of {longest} tokens")
         wanted = asked or trained
         held = bisect.bisect_right(range(1, wanted + 1), self.pool.pages, key=pages_needed)
         if not held:

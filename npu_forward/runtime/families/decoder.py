@@ -116,7 +116,7 @@ class Decoder(BaseModel, frozen=True, allow_inf_nan=False):
     @property
     def windows(self) -> list[int]:
         """Each layer's sliding window, or 0."""
-        window = self.sliding_window if self.sliding_window < self.max_position_embeddings else 0
+        window = self.sliding_window if self.sliding_window < self.rope_parameters.longest_context else 0
         return [window if self._slides(layer) else 0 for layer in range(self.num_hidden_layers)]
 
     def rope(self, layer: int) -> Rope:

@@ -53,6 +53,12 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
     def pairs(self) -> int:
         return int(self.head_dim * self.partial_rotary_factor) // 2
 
+    @property
+    def longest_context(self) -> int:
+        """Qwen's recipe adds YaRN to a config and leaves its length as it was."""
+        stretched = int(self.original_max_position_embeddings * self._stretch) if self.rope_type == "yarn" else 0
+        return max(self.max_position_embeddings, stretched)
+
     def frequencies(self, context: int) -> NDArray[np.float64]:
         """Radians per position.
 
