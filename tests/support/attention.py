@@ -53,7 +53,8 @@ class Rig:
         self._layer, self._plan = self.attention.layer(0, size**-0.5), self.attention.plan(window)
         self._inputs = np.zeros((MAX_ROWS, heads + 2 * kv_heads, size), np.float32)
         width, self._rows = round_up(heads * size, 64), count()
-        rotation = Rotation(np.ones(width, np.float32), np.eye(width // 64, dtype=np.float32), width // 64, width)
+        ones, parts = np.ones(width, np.float32), width // 64
+        rotation = Rotation(ones, np.eye(parts, dtype=np.float32), parts, width, shifts=ones * 0)
         self._outputs = np.zeros((MAX_ROWS, width), np.float32)
         target = Input(rotation, self._outputs.astype(np.int8), np.zeros(MAX_ROWS, np.float32), self._outputs, True)
         self._storing = [*self.attention.planning_steps(), Step(put_row, self._inputs, self._layer, over=self._rows)]

@@ -119,3 +119,12 @@ def test_values_of_very_different_sizes_keep_their_precision(team):
     sizes[5:9] = 0
     tokens = Tokens(queries, keys, values * sizes)
     assert_close(Rig(team, tokens).attend(tokens), oracle(tokens))
+
+
+def test_the_last_rows_of_a_very_long_sequence_match_the_oracle(team):
+    tokens = random_tokens(33_000, 1, 1, 32)
+    rig = Rig(team, tokens, pages=1040)
+    in_a_chunk = rig.attend(tokens.cut(0, 32_999), cache=(cache := rig.new_cache()))[-3:]
+    alone = rig.attend(tokens.cut(32_999, 33_000), cache=cache)
+    visible = np.arange(33_000) <= np.arange(32_996, 33_000)[:, None]
+    assert_close(np.concatenate([in_a_chunk, alone]), oracle(tokens._replace(queries=tokens.queries[-4:]), visible))
