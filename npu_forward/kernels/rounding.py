@@ -45,6 +45,7 @@ def round_panel(
     all_errors: Pointer,
     codes: Pointer,
     width: int,
+    code_stride: int,
 ) -> None:
     """A channel's input k gets the level nearest to weights[k] / scale + sum over j < k of feedback[k, j] * error[j].
 
@@ -68,5 +69,5 @@ def round_panel(
             store(scratch, minimum(maximum(multiply_add(target, 2.0, REACH), 0.0), 2 * REACH - 1))
             for lane in range(PANEL):
                 code = nearest[np.int32(scratch[lane])]
-                codes[start + lane * width + at] = code
+                codes[(panel * PANEL + lane) * code_stride + at] = code
                 errors[at * PANEL + lane] -= levels[code]

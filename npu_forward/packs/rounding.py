@@ -60,7 +60,8 @@ def round_rows(
     """Indices into the levels for whole panels of rows, and each row's scale."""
     rotated = _rotate(team, rows.copy(), rotation)
     scales = np.asarray(np.maximum(codebook.peaks(rotated), 1e-30) / 127, np.float32)
-    codes = np.empty(rows.shape, np.uint8)
+    width = rows.shape[1]
+    codes = np.empty((len(rows), width | PANEL), np.uint8)  # rows a power of two apart would share one cache set
     arguments = rotated, scales, feedback, codebook.levels, codebook.nearest, np.empty_like(rotated), codes
-    team.run_steps(Step(round_panel, *arguments, rows.shape[1], times=len(rows) // PANEL))
-    return codes, scales
+    team.run_steps(Step(round_panel, *arguments, width, codes.shape[1], times=len(rows) // PANEL))
+    return np.ascontiguousarray(codes[:, :width]), scales

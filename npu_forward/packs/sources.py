@@ -11,6 +11,7 @@ from typing import Any
 
 from npu_forward.errors import ModelError
 from npu_forward.packs.checkpoint_folder import CONFIG, DESCRIPTIONS, read_config, weight_names
+from npu_forward.paths import user_path
 
 ConfigCheck = Callable[[dict[str, Any]], None]
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:\w[^:]*)?")
@@ -108,7 +109,7 @@ ModelSource = LocalSource | HubSource
 
 
 def source_of(model: str | os.PathLike[str]) -> ModelSource:
-    path = Path(model).expanduser()
+    path = user_path(model)
     is_file_name = path.suffix == ".gguf" and ":" not in str(model)
     if isinstance(model, str) and not is_file_name and not path.exists() and _HUB_NAME.fullmatch(model):
         return HubSource(model)

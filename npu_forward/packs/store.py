@@ -8,11 +8,12 @@ from npu_forward.errors import ModelError
 from npu_forward.packs.manifest import is_pack
 from npu_forward.packs.sources import ModelSource, source_of
 from npu_forward.packs.writer import discard, locked
+from npu_forward.paths import user_path
 
 
 class Store:
     def __init__(self, home: Path) -> None:
-        self.folder = (home.expanduser() / "packs").resolve()
+        self.folder = (user_path(home) / "packs").resolve()
 
     def place_for(self, source: ModelSource, weights: str) -> Path:
         readable = re.sub(r"[^\w.-]+", "-", Path(source.name).name, flags=re.ASCII).strip(".-")[:64] or "model"
@@ -24,7 +25,7 @@ class Store:
 
     def find(self, name: str) -> Path:
         """A pack by its path, its name in the store, or the model that it was imported from."""
-        for path in (Path(name).expanduser(), self.folder / name):
+        for path in (user_path(name), self.folder / name):
             if is_pack(path):
                 return path
         stem = self.place_for(source_of(name), "").name

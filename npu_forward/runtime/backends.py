@@ -13,6 +13,7 @@ from npu_forward.kernels.xdna.system import Npu, find_npu
 from npu_forward.log import logger
 from npu_forward.machine import physical_cores
 from npu_forward.packs.pack import Pack
+from npu_forward.paths import user_path
 from npu_forward.runtime.launcher import Launcher
 from npu_forward.runtime.options import DeviceOptions
 from npu_forward.settings import Settings
@@ -79,7 +80,7 @@ def open_npu(
 
 def _open_npu_launcher(team: Team, pack: Pack, options: DeviceOptions, settings: Settings) -> Launcher:
     name, auto = usable_npu().name, options.backend == "auto"
-    folder = (options.kernels or pack.folder / KERNELS).expanduser()
+    folder = user_path(options.kernels or pack.folder / KERNELS)
     backend = open_npu(team, folder, set(projection_shapes(pack).values()), settings.home, auto=auto)
     if not auto:
         return Launcher(team, backend, settings.forced_split, found=f"every projection runs on {name}")

@@ -9,6 +9,7 @@ from npu_forward.packs.manifest import BUILT_IN, is_pack, read_manifest
 from npu_forward.packs.pack import Pack
 from npu_forward.packs.sources import DownloadError, source_of
 from npu_forward.packs.store import Store
+from npu_forward.paths import user_path
 from npu_forward.settings import read_settings
 
 Model = str | os.PathLike[str]
@@ -44,10 +45,10 @@ def import_model(
     from npu_forward.runtime.calibration.passages import CalibrationText
     from npu_forward.runtime.conversion import check_config, write_pack
 
-    if is_pack(Path(model).expanduser()):
+    if is_pack(user_path(model)):
         raise InputError(f"{model} is a pack already")
     source, text = source_of(model), CalibrationText.read(calibration)
-    folder = output.expanduser().resolve() if output else Store(read_settings().home).place_for(source, weights)
+    folder = user_path(output).resolve() if output else Store(read_settings().home).place_for(source, weights)
     if output:
         _refuse_occupied(folder)
     path, revision = source.fetch(check_config)
@@ -62,7 +63,7 @@ def import_model(
 def open_pack(model: Model, weights: str = "int8") -> Pack:
     """A pack as it is. Anything else is imported on first use, and again when it has changed."""
     store = Store(read_settings().home)
-    for folder in (Path(model).expanduser(), store.folder / model):
+    for folder in (user_path(model), store.folder / model):
         if is_pack(folder):
             return Pack(folder)
     source = source_of(model)

@@ -10,6 +10,7 @@ from cyclopts import App, Parameter
 
 from npu_forward.errors import InputError, LaunchError
 from npu_forward.log import logger
+from npu_forward.paths import user_path
 from npu_forward.runtime.options import DeviceOptions
 from npu_forward.settings import read_settings
 from npu_forward.tools.command import DeviceLoading, LogFormat, ModelName
@@ -61,7 +62,7 @@ def kernels(
         raise InputError("this machine has no XDNA1 or XDNA2 NPU; say which to build for with --device npu1 or npu2")
     if mlir_aie is None:
         raise InputError("give a checkout of mlir-aie with --mlir-aie or NPU_FORWARD_MLIR_AIE; see docs/npu.md")
-    mlir_aie = mlir_aie.expanduser()
+    mlir_aie = user_path(mlir_aie)
     python = python or python_of(mlir_aie)
     stock = Design.open(mlir_aie / STOCK_DESIGN, python)
     narrow = Design.open(narrow_design, python) if narrow_design else None

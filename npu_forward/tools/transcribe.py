@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Group, Parameter, validators
 
 from npu_forward.errors import InputError
 from npu_forward.log import logger
+from npu_forward.paths import user_path
 from npu_forward.progress import track
 from npu_forward.runtime.speech.options import TranscriptionOptions
 from npu_forward.runtime.speech.transcript import Format
@@ -63,7 +63,7 @@ def transcribe(
     options = given(transcription) | ({"words": True} if max_chars else {})
     if audio == "-" and sys.stdin.isatty():
         raise InputError("give a file, or pipe a recording to standard input")
-    if audio != "-" and not Path(audio).expanduser().exists():  # before a model is downloaded for nothing
+    if audio != "-" and not user_path(audio).exists():  # before a model is downloaded for nothing
         raise InputError(f"cannot read {audio}: there is no such file")
     from npu_forward.runtime.speech.transcriber import Transcriber
 

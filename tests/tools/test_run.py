@@ -79,6 +79,7 @@ def test_arguments_that_look_like_data_stay_text(npu_run, text):
         (["Hi", "--top-p", 7], "top_p"),
         (["Hi", "--threads", 0], "threads"),
         (["Hi", "--colour"], "--colour"),
+        (["Hi", "--draft", "~no such user"], "~no such user"),
         (["Hi", "--logits-out", "/no/such/folder.npy"], "/no/such/folder.npy"),
     ],
 )

@@ -12,6 +12,7 @@ from npu_forward.errors import InputError, ModelError
 from npu_forward.packs.checkpoint import Checkpoint
 from npu_forward.packs.manifest import BUILT_IN
 from npu_forward.packs.pack import CHAT_TEMPLATE, TOKENIZER
+from npu_forward.paths import user_path
 from npu_forward.runtime.families.decoder import Decoder
 from npu_forward.runtime.text.template import ChatTemplate
 from npu_forward.runtime.text.tokenizer import load_tokenizer
@@ -41,7 +42,7 @@ class CalibrationText:
             text, chats = (files(__package__).joinpath(name).read_text("utf-8") for name in ("text.txt", "chats.json"))
             return cls(BUILT_IN, text, json.loads(chats))
         try:
-            text = path.expanduser().read_text("utf-8-sig")
+            text = user_path(path).read_text("utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(f"cannot read {path} as UTF-8 text for calibration: {error}") from None
         return cls(hashlib.sha256(text.encode()).hexdigest(), text, [])

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Generator, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import av
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from npu_forward.errors import InputError
 from npu_forward.log import logger
+from npu_forward.paths import user_path
 from npu_forward.runtime.speech.config import SAMPLE_RATE
 
 Samples = NDArray[np.float32]
@@ -36,7 +36,7 @@ def read_audio(audio: Audio) -> Generator[Samples]:
         yield from _read_array(audio)
     elif isinstance(audio, str | os.PathLike):
         try:
-            with Path(audio).expanduser().open("rb") as file:
+            with user_path(audio).open("rb") as file:
                 yield from _read_file(file, os.fspath(audio))
         except OSError as error:
             raise InputError(f"cannot read {os.fspath(audio)}: {error.strerror}") from None

@@ -4,12 +4,12 @@ import asyncio
 import gc
 import signal
 import socket
-from pathlib import Path
 
 import uvicorn
 
 from npu_forward.errors import InputError
 from npu_forward.log import logger
+from npu_forward.paths import user_path
 from npu_forward.runtime.options import LoadOptions
 from npu_forward.tools.server.failures import RequestError
 from npu_forward.tools.server.guard import is_loopback
@@ -90,7 +90,7 @@ async def _serve(name: str, load: Load, listener: socket.socket, options: ServeO
 def run_daemon(model: str, options: ServeOptions, loading: LoadOptions, log_format: str) -> None:
     if options.api_key and options.no_api_key:
         raise InputError(f"--no-api-key cannot go with a key, from --api-key or {API_KEY_VARIABLE}")
-    path = Path(model).expanduser()
+    path = user_path(model)
     name = options.alias or (path.absolute().name if path.exists() else model)
     with _listen(options) as listener:
         asyncio.run(_serve(name, Load(model, loading, log_format), listener, options))
