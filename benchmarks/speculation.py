@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import contestants
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tasks", nargs="+", default=["chat", "editing", "unpredictable"])
-    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--tokens", type=int, default=40)
     parser.add_argument("--no-peers", action="store_true")
     given = parser.parse_args()
     model, threads, tokenizer = given.model, physical_cores(), Tokenizer(open_pack(given.model))
@@ -78,25 +79,32 @@ def main() -> None:
     def ours(variant: str, **options: object) -> Contestant:
         return contestants.ours(model, threads, variant, **options)
 
-    def peers(with_draft: bool) -> list[Contestant]:
-        if given.no_peers:
-            return []
-        folder = Peers()
-        field = contestants.llama_cpp(folder, model, threads) + contestants.openvino(folder, model, threads)
-        for count in (2, 4) if with_draft else ():
-            llama = contestants.llama_cpp(folder, model, threads, draft=folder.gguf(given.draft), draft_tokens=count)
-            genai = contestants.openvino(
-                folder, model, threads, draft=folder.openvino_model(given.draft), draft_tokens=count
+    def fastest(settings: list[Contestant]) -> Contestant:
+        """Tried on two prompts, so that only one of each peer's settings has to run on all."""
+        rates = decode_rates(settings, chats(CHAT[:2]), given.tokens // 2)
+        return settings[rates.index(max(rates))]
+
+    def with_drafts(peer: Contestant, draft: Path) -> list[Contestant]:
+        return [
+            replace(
+                peer,
+                variant=f"{peer.variant}, {n} drafted",
+                settings=peer.settings | {"draft": draft, "draft_tokens": n},
             )
-            for contestant in (llama[0], genai[0]):
-                contestant.variant += f", {count} drafted"
-                field.append(contestant)
-        return field
+            for n in (2, 4)
+        ]
+
+    plain, drafting = [], []
+    if not given.no_peers:
+        folder = Peers()
+        plain = [fastest(peer(folder, model, threads)) for peer in (contestants.llama_cpp, contestants.openvino)]
+        drafts = folder.gguf(given.draft), folder.openvino_model(given.draft)
+        drafting = [fastest(with_drafts(peer, draft)) for peer, draft in zip(plain, drafts, strict=True)]
 
     print("| Task | Runtime | Settings | Tokens per second |\n|---|---|---|--:|")
     if "chat" in given.tasks:
         field = [ours("off"), ours("lookup", speculate="auto"), ours("draft", speculate="auto", draft=given.draft)]
-        field += peers(with_draft=True)
+        field += plain + drafting
         report("chat", field, decode_rates(field, chats(CHAT), given.tokens))
     if "editing" in given.tasks:
         paragraphs = [line.strip() for line in given.text.read_text("utf-8").splitlines() if 700 < len(line) < 1000]
@@ -104,7 +112,7 @@ def main() -> None:
         edits = [
             edit.format(prose=prose, code=f"def race{code}") for edit, prose in zip(EDITS, paragraphs, strict=False)
         ]
-        field = [ours("off"), ours("lookup", speculate="auto"), *peers(with_draft=False)]
+        field = [ours("off"), ours("lookup", speculate="auto"), *plain]
         report("editing", field, decode_rates(field, chats(edits), 2 * given.tokens))
     if "unpredictable" in given.tasks:
         field = [ours("off"), ours("lookup", speculate="auto"), ours("draft", speculate="auto", draft=given.draft)]

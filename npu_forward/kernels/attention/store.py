@@ -7,8 +7,10 @@ import numpy as np
 from npu_forward.kernels.attention.pages import (
     BLOCK,
     CHANNELS,
+    FIRST_SLOT,
     KEY_SIDE,
     ROW,
+    ROWS,
     VALUE_SIDE,
     HeadShape,
     Layer,
@@ -20,7 +22,7 @@ from npu_forward.kernels.attention.pages import (
 )
 from npu_forward.kernels.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import absolute, full, lane_max, lane_sum, maximum, multiply_add, round_to
-from npu_forward.kernels.vector.memory import load_first, pointer_to, store
+from npu_forward.kernels.vector.memory import CACHE_LINE, load_first, pointer_to, prefetch_to_write, store
 from npu_forward.kernels.vector.pairs import store_spaced
 from npu_forward.kernels.vector.types import LANES, Vector
 
@@ -73,6 +75,10 @@ def put_key_value(layer: Layer, row: int, kv_head: int, key: Pointer, value: Poi
     shape, span = layer.shape, span_of(layer, row)
     index, slot = divmod(slot_of(span, row), BLOCK)
     block, codes = plain_block(layer, span, index, kv_head), pointer_to(np.int16, spare)
+    if span[FIRST_SLOT] + span[ROWS] > (index + 1) * BLOCK:  # each slot claims its share of the pass's next block
+        ahead = pointer_to(np.int8, plain_block(layer, span, index + 1, kv_head))
+        for at in range(shape.head_bytes * slot // BLOCK, shape.head_bytes * (slot + 1) // BLOCK, CACHE_LINE):
+            prefetch_to_write(ahead + at)
     scales_of(block, KEY_SIDE)[slot] = _encode_by_length(key, KEY_LENGTH, codes, shape)
 
     peaks = full(_TINY)

@@ -12,6 +12,7 @@ from numba import types
 from numba.core.codegen import get_host_cpu_features
 
 from npu_forward.kernels.compiler import primitive
+from npu_forward.kernels.vector.memory import row_addresses
 from npu_forward.kernels.vector.types import I8, I16, I32, VectorType, call, constant, shuffle, splat
 
 _configured = numba.config.CPU_FEATURES
@@ -107,8 +108,7 @@ def accumulate(_typing: Any, tile: Any, rows: Any, stride: Any, columns: Any) ->
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         sums, start, step, packed = values
         registers = split_registers(builder, packed)
-        for index in range(tile.count):
-            address = builder.gep(start, [builder.mul(step, step.type(index))])
+        for index, address in enumerate(row_addresses(builder, start, step, tile.count)):
             group = builder.load(builder.bitcast(address, I32.as_pointer()), align=1)
             row = builder.bitcast(splat(builder, group, _REGISTER_BYTES // 4), registers[0].type)
             pairs = zip(split_registers(builder, builder.extract_value(sums, index)), registers, strict=True)

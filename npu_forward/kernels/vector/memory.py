@@ -16,6 +16,10 @@ def _store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
 
+def row_addresses(builder: Any, start: Any, stride: Any, rows: int) -> list[Any]:
+    return [builder.gep(start, [builder.mul(stride, stride.type(row))]) for row in range(rows)]
+
+
 def _loader(pointer: Any, lanes: int) -> tuple[VectorType, Any]:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
@@ -52,8 +56,7 @@ def store_rows(_typing: Any, pointer: Any, stride: Any, rows: Any) -> Any:
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         start, step, vectors = values
-        for row in range(rows.count):
-            address = builder.gep(start, [builder.mul(step, step.type(row))])
+        for row, address in enumerate(row_addresses(builder, start, step, rows.count)):
             _store(builder, address, builder.extract_value(vectors, row))
 
     return types.void(pointer, types.int64, rows), generate
@@ -65,8 +68,7 @@ def load_rows(_typing: Any, pointer: Any, stride: Any, like: Any) -> Any:
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         start, step, vectors = values
-        for row in range(like.count):
-            address = builder.gep(start, [builder.mul(step, step.type(row))])
+        for row, address in enumerate(row_addresses(builder, start, step, like.count)):
             vector = builder.load(builder.bitcast(address, vectors.type.element.as_pointer()), align=1)
             vectors = builder.insert_value(vectors, vector, row)
         return vectors

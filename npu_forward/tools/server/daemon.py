@@ -57,6 +57,7 @@ class _Server(uvicorn.Server):
 async def _serve(name: str, load: Load, listener: socket.socket, options: ServeOptions) -> None:
     engine = Supervisor(load)
     upkeep = None
+    signals: list[int] = []
     try:
         await engine.spawn()  # it loads while this process does its slow imports
         from npu_forward.tools.server.app import create_app
@@ -78,13 +79,16 @@ async def _serve(name: str, load: Load, listener: socket.socket, options: ServeO
             timeout_graceful_shutdown=int(options.drain_seconds) + _GRACE_SECONDS,
         )
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        # Uvicorn raises the signal again once it has drained, and SIGTERM's default would make that look like a crash.
-        signal.signal(signal.SIGTERM, lambda *_: None)
+        # Uvicorn raises the signal again once it has drained. It must not end this process before the engine's.
+        for ending in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(ending, lambda number, _: signals.append(number))
         await _Server(config, engine, f"{name} ready on {url}", options.drain_seconds).serve([listener])
     finally:
         if upkeep:
             upkeep.cancel()
         await engine.stop()
+    if signal.SIGINT in signals:
+        raise KeyboardInterrupt
 
 
 def run_daemon(model: str, options: ServeOptions, loading: LoadOptions, log_format: str) -> None:
