@@ -30,7 +30,6 @@ from npu_forward.kernels.vector.atomics import call_entry_point, fetch_add, paus
 from npu_forward.kernels.vector.memory import CACHE_LINE, pointer_to, prefetch
 
 SCRATCH_FLOATS = 1 << 19
-MAX_THREADS = 256
 _MAX_STEPS = 4096  # of one walk
 _LINE = 2 * CACHE_LINE // 8  # counters sit two cache lines apart, since cores fetch lines in pairs
 _SPINS_BEFORE_YIELDING = 512

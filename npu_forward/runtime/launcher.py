@@ -102,11 +102,6 @@ class Launcher:
         self._touched: set[Weights] = set()
         self._latest: dict[Shape, tuple[str, int, Cover | None]] = {}  # role, rows, cover
 
-    @property
-    def pays_for_padding(self) -> bool:
-        """Whether spare rows in a launch are free. Beside an NPU, few rows mostly run on the CPU."""
-        return self.backend.pays_for_padding and not self.router.routes.has_cpu
-
     def run(self, program: Program) -> None:
         layout = self._layouts.get(program)
         if layout is None:

@@ -18,11 +18,12 @@ from npu_forward.runtime.importer import open_pack
 from npu_forward.runtime.options import LoadOptions
 from npu_forward.runtime.speculation.draft import DraftModel
 from npu_forward.runtime.speculation.speculator import Speculator
+from npu_forward.runtime.speech.config import is_speech
 from npu_forward.settings import read_settings
 
 
 def open_batcher(pack: Pack, options: LoadOptions) -> Batcher:
-    if pack.manifest.config.get("model_type") == "whisper":
+    if is_speech(pack.manifest.config):
         raise ModelError(f"{pack.manifest.source.name} is a speech model and cannot chat; use npu-transcribe")
     settings = read_settings()
     forward = ForwardPass(pack, open_launcher(pack, options, settings), options)

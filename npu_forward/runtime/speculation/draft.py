@@ -13,6 +13,7 @@ from npu_forward.runtime.kv_cache import SequenceCache
 from npu_forward.runtime.launcher import Launcher
 from npu_forward.runtime.options import LoadOptions
 from npu_forward.runtime.sequence import Sequence
+from npu_forward.runtime.speech.config import is_speech
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 
@@ -27,7 +28,7 @@ class DraftModel:
     """Runs on the CPU, on the large model's threads, with a KV pool of its own."""
 
     def __init__(self, pack: Pack, target: ForwardPass, options: LoadOptions) -> None:
-        if pack.manifest.config.get("model_type") == "whisper" or not _have_same_tokens(pack, target.pack):
+        if is_speech(pack.manifest.config) or not _have_same_tokens(pack, target.pack):
             raise InputError(f"the draft model {pack.manifest.source.name} does not have the model's tokenizer")
         team = target.launcher.team
         self._forward = ForwardPass(pack, Launcher(team, CpuBackend(team)), LoadOptions(kv_pool_mb=options.kv_pool_mb))
