@@ -18,8 +18,8 @@ QUESTION = "What is the passkey that was mentioned in the text above?"
 
 def planted(engine: Engine, text: list[int], tokens: int, depth: float, key: int) -> list[int]:
     """A chat of this many tokens, which ends inside the answer."""
-    encode = engine.tokenizer.backend.encode
-    chat = engine.tokenizer.backend.decode(engine.encode([{"role": "user", "content": f"{MARK}\n\n{QUESTION}"}]), False)
+    encode = Tokenizer(TextAssets.of(engine.pack)).encode_bare
+    chat = engine.tokenizer.decode(engine.encode([{"role": "user", "content": f"{MARK}\n\n{QUESTION}"}]), True)
     opening, closing = (encode(part).ids for part in f"{chat}The passkey is".split(MARK))
     needle = encode(f"\n\nThe passkey is {key}. Remember it. {key} is the passkey.\n\n").ids
     filler = text[: tokens - len(opening) - len(closing) - len(needle)]

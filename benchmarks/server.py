@@ -90,7 +90,7 @@ def main() -> None:
     given = parser.parse_args()
 
     tokenizer = Tokenizer(open_pack(given.model))
-    cut, decode = excerpts(given.model, given.text), tokenizer.backend.decode
+    cut, decode = excerpts(given.model, given.text), tokenizer.decode
     options = ["--threads", given.threads, "--backend", "cpu", "--speculate", "off"]
     with serving(given.model, *options) as server, contestants.ours(given.model, given.threads) as python:
         rates = defaultdict(list)  # of HTTP and of Python. Cells take turns, because the machine's speed drifts.

@@ -1,6 +1,6 @@
 """The errors that users see. Each message is one line that names the cause and, if there is one, the cure."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, override
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -12,6 +12,18 @@ class ForwardError(Exception):
 
 class InputError(ForwardError, ValueError):
     """A prompt, option or variable cannot be used."""
+
+
+class ContextOverflowError(InputError):
+    """A prompt has more tokens than the context holds."""
+
+    def __init__(self, tokens: int | str, context: int) -> None:
+        super().__init__(tokens, context)  # as given, so that it can be pickled
+
+    @override
+    def __str__(self) -> str:
+        tokens, context = self.args
+        return f"the prompt has {tokens} tokens, but the context holds {context}"
 
 
 class ModelError(ForwardError):

@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 5
 
 
-def track(items: Sequence[Item], description: str) -> Iterator[Item]:
+def track[Item](items: Sequence[Item], description: str) -> Iterator[Item]:
     """Yield `items` under a progress bar or, where stderr is no terminal, with a log line now and then."""
     if sys.stderr.isatty():
         from rich import console, markup, progress

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import llvmlite.binding
 import numba
@@ -27,13 +27,13 @@ from npu_forward.log import logger
 from npu_forward.settings import read_settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Pointer: TypeAlias = Any  # a NumPy array where it is bound, the address of its first element in a kernel
+type Pointer = Any  # a NumPy array where it is bound, the address of its first element in a kernel
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, no allocation, and never fastmath
 _COMPILING = threading.Lock()
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Mark a kernel, or a function that kernels call. Neither can be called from Python."""
     jit = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
     return cast(Function, jit(function))

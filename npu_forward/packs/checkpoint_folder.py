@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from npu_forward.errors import ModelError
 from npu_forward.packs.checkpoint import Checkpoint
 from npu_forward.packs.manifest import read_json
-from npu_forward.packs.pack import CHAT_TEMPLATE, TOKENIZER
+from npu_forward.packs.names import CHAT_TEMPLATE, TOKENIZER
 from npu_forward.packs.source_tensor import SourceTensor, file_reader
 from npu_forward.packs.tensor_file import DTYPES
 

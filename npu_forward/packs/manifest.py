@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraint
 
 from npu_forward.errors import ModelError, first_problem
 from npu_forward.kernels.contract import STANDARD_FAMILIES, KernelFamily
+from npu_forward.packs.names import MANIFEST
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 BUILT_IN = "built-in"
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # never a path out of the pack
 WeightType = Literal["int8", "int4"]

@@ -18,8 +18,6 @@ from npu_forward.packs.manifest import read_manifest
 from npu_forward.packs.tensor_file import map_tensors
 from npu_forward.progress import track
 
-TOKENIZER = "tokenizer.json"
-CHAT_TEMPLATE = "chat_template.jinja"
 LEVELS = 16  # of a 4-bit code
 
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
 from npu_forward.log import logger
-from npu_forward.packs.manifest import MANIFEST, FileEntry, Manifest
+from npu_forward.packs.manifest import FileEntry, Manifest
+from npu_forward.packs.names import KERNELS, MANIFEST
 from npu_forward.packs.tensor_file import serialise
 
 _SHARD_BYTES = 64 << 20  # a shard waits in memory until it is this large
@@ -109,8 +110,8 @@ def writing(folder: Path, replaces: bool = True) -> Iterator[PackWriter]:
         partial.mkdir()
         yield PackWriter(partial)
         _sync(partial)
-        if (folder / "npu").is_dir():  # kernels depend on shapes alone, and take a toolchain to build again
-            shutil.copytree(folder / "npu", partial / "npu", symlinks=True)
+        if (folder / KERNELS).is_dir():  # kernels depend on shapes alone, and take a toolchain to build again
+            shutil.copytree(folder / KERNELS, partial / KERNELS, symlinks=True)
         if replaces and folder.exists():
             discard(folder)
         partial.rename(folder)

@@ -12,6 +12,7 @@ from npu_forward.kernels.vector.dots import FORM
 from npu_forward.kernels.xdna.system import Npu, find_npu
 from npu_forward.log import logger
 from npu_forward.machine import physical_cores
+from npu_forward.packs.names import KERNELS
 from npu_forward.packs.pack import Pack
 from npu_forward.paths import user_path
 from npu_forward.runtime.launcher import Launcher
@@ -20,8 +21,6 @@ from npu_forward.settings import Settings
 
 if TYPE_CHECKING:
     from npu_forward.kernels.xdna.backend import XdnaBackend
-
-KERNELS = "npu"  # a pack's own folder of NPU kernels
 
 
 def projection_shapes(pack: Pack) -> dict[str, tuple[int, int]]:

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.errors import InputError
+from npu_forward.errors import ContextOverflowError, InputError
 from npu_forward.kernels.attention.plan import SPARSE_BLOCK
 from npu_forward.runtime.attention_layers import Chunk
 from npu_forward.runtime.batch_check import check_batch
@@ -36,7 +36,7 @@ def check_prompt(prompt: Listed[int], vocabulary: int, context: int) -> None:
     if not prompt:
         raise InputError("the prompt is empty")
     if len(prompt) > context:
-        raise InputError(f"the prompt has {len(prompt)} tokens, but the context holds {context}")
+        raise ContextOverflowError(len(prompt), context)
     check_ids(prompt, vocabulary)
 
 

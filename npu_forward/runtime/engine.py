@@ -14,15 +14,18 @@ from numpy.typing import NDArray
 
 from npu_forward.errors import ForwardError, InputError
 from npu_forward.log import logger
-from npu_forward.packs.pack import TOKENIZER, Pack
+from npu_forward.packs.names import TOKENIZER
+from npu_forward.packs.pack import Pack
 from npu_forward.runtime import sequence as token_level
 from npu_forward.runtime.attention_scores import prompt_scores
 from npu_forward.runtime.batcher import Batcher
 from npu_forward.runtime.chat.readers import plain_text_of_chat
 from npu_forward.runtime.importer import Model, open_pack
 from npu_forward.runtime.options import GenerationOptions, LoadOptions
+from npu_forward.runtime.text.assets import TextAssets
+from npu_forward.runtime.text.chat_encoder import ChatEncoder, Message
 from npu_forward.runtime.text.stream import TextStream
-from npu_forward.runtime.text.tokenizer import Message, Tokenizer, configured_end_tokens
+from npu_forward.runtime.text.tokenizer import Tokenizer
 from npu_forward.runtime.token_engine import open_batcher, prompt_logits
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -97,7 +100,11 @@ class Engine:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.pack)
+        return Tokenizer(TextAssets.of(self.pack), self.batcher.forward.context)
+
+    @cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer)
 
     def encode(self, prompt: Prompt, **template_variables: Any) -> list[int]:
         if not isinstance(prompt, str | list | tuple | range | np.ndarray):
@@ -107,7 +114,7 @@ class Engine:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
         if isinstance(prompt[0], Mapping):
-            return self.tokenizer.encode_chat(cast(Sequence[Message], prompt), **template_variables)
+            return self.chat_encoder.encode(cast(Sequence[Message], prompt), template_variables)
         try:
             return [operator.index(token) for token in cast(Sequence[int], prompt)]
         except TypeError:
@@ -154,7 +161,7 @@ class Engine:
         """Queue every prompt, or none. Pass the result to `follow`."""
         chosen = GenerationOptions.of(**options)
         has_text = TOKENIZER in self.pack.manifest.files or bool(chosen.stop)
-        end_tokens = self.tokenizer.end_tokens if has_text else configured_end_tokens(self.pack)
+        end_tokens = self.chat_encoder.end_tokens if has_text else TextAssets.of(self.pack).end_ids
         encoded = [self.encode(prompt, **(chat_template_kwargs or {})) for prompt in prompts]
         answers: list[Answer] = []
         with self._lock:

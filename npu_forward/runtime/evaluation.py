@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from npu_forward.errors import InputError
 from npu_forward.progress import track
 from npu_forward.runtime.engine import Engine
+from npu_forward.runtime.text.assets import TextAssets
+from npu_forward.runtime.text.tokenizer import Tokenizer
 from npu_forward.runtime.token_engine import prompt_logits
 
 Logits = NDArray[np.float32]
@@ -40,9 +42,9 @@ class Evaluation:
 
 def windows_of(engine: Engine, text: str, window: int, most_tokens: int) -> list[list[int]]:
     """The start of a text as consecutive sequences, each of which opens with the start token if the model has one."""
-    backend = engine.tokenizer.backend
-    opening = backend.encode("").ids[:1]
-    ids = backend.encode(text[: most_tokens * _CHARACTERS_PER_TOKEN], add_special_tokens=False).ids[:most_tokens]
+    tokenizer = Tokenizer(TextAssets.of(engine.pack))  # the engine's own refuses text that is longer than its context
+    opening = tokenizer.encode("")[:1]
+    ids = tokenizer.encode_bare(text[: most_tokens * _CHARACTERS_PER_TOKEN])[:most_tokens]
     step = window - len(opening)
     windows = [opening + ids[first : first + step] for first in range(0, len(ids), step)]
     if not (windows := [each for each in windows if len(each) > 1]):
@@ -56,7 +58,7 @@ def _rows(engine: Engine, ids: Sequence[int]) -> Iterator[Logits]:
 
 def evaluate(engine: Engine, windows: Sequence[Sequence[int]], reference: Engine | None = None) -> Evaluation:
     engines = [engine, reference] if reference else [engine]
-    vocabularies = [(each.batcher.forward.vocabulary, each.tokenizer.backend.get_vocab()) for each in engines]
+    vocabularies = [(each.batcher.forward.vocabulary, each.tokenizer.vocabulary()) for each in engines]
     if vocabularies[0] != vocabularies[-1]:
         raise InputError("the two models have different vocabularies, so their predictions cannot be compared")
     surprises, divergences, agreements = [], [], []

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from npu_forward.errors import InputError
@@ -39,23 +39,37 @@ class GrammarConstraint:
         return self._matcher.is_stopped()
 
 
+class _TokenSource:
+    """A vocabulary as llguidance takes it. It cannot read the tokenizer.json that tokenizers 1 writes."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_token: int) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, end_token
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self.special_token_ids = sorted(tokenizer.control)  # which no text in a grammar matches
+
+    def __call__(self, text: str) -> list[int]:
+        """The tokens of text that the grammar forces in mid-answer."""
+        ids = self._tokenizer.encode_literally(text)
+        if b"".join(self.tokens[token] for token in ids) == text.encode():
+            return ids
+        # SentencePiece has put a space before the text. After a line break, which is then taken off, it does not.
+        return self._tokenizer.encode_literally(f"\n{text}")[len(self._tokenizer.encode_literally("\n")) :]
+
+
 class Grammars:
     """Compiles Lark grammars for one vocabulary. That releases the GIL, so it can go on beside the passes."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: frozenset[int]) -> None:
         """`vocabulary` is the model's, which may be larger or smaller than the tokenizer's."""
-        size, ends = max(vocabulary, tokenizer.backend.get_vocab_size()), sorted(tokenizer.end_tokens)
-        try:
-            self._tokens = LLTokenizer(tokenizer.source, n_vocab=size, eos_token=ends or None)
-        except ValueError as error:
-            raise InputError(f"schemas and logprobs do not work with this model's tokenizer: {error}") from None
+        ends = sorted(end_tokens) or [0]
+        source = _TokenSource(tokenizer, max(vocabulary, tokenizer.size), ends[0])
+        self._tokens = LLTokenizer(TokenizerWrapper(source), eos_token=ends)
         self._compiled = lru_cache(maxsize=16)(self._compile)  # an agent sends the same tools on every turn
 
     def constraint(self, grammar: str) -> GrammarConstraint:
         return GrammarConstraint(self._compiled(grammar).deep_copy())
-
-    def token_bytes(self, token: int) -> bytes:
-        return self._tokens.decode_bytes([token])
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -53,7 +53,8 @@ def kernels(
     from npu_forward.kernels.xdna.build import build_kernels
     from npu_forward.kernels.xdna.system import find_npu
     from npu_forward.kernels.xdna.toolchain import STOCK_DESIGN, Design, python_of
-    from npu_forward.runtime.backends import KERNELS, projection_shapes
+    from npu_forward.packs.names import KERNELS
+    from npu_forward.runtime.backends import projection_shapes
     from npu_forward.runtime.importer import open_pack
 
     npu = find_npu()
@@ -90,8 +91,8 @@ def doctor(
     kernels
         Test this folder of kernels.
     """
+    from npu_forward.packs.names import KERNELS
     from npu_forward.packs.store import Store
-    from npu_forward.runtime.backends import KERNELS
     from npu_forward.runtime.doctor import examine
 
     home = read_settings().home

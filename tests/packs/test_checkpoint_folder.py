@@ -12,8 +12,9 @@ from safetensors.numpy import load_file, save_file
 from npu_forward.errors import ModelError
 from npu_forward.packs.checkpoint_folder import read_folder
 from npu_forward.runtime.importer import import_model, open_pack
+from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.template import ChatTemplate
-from npu_forward.runtime.text.tokenizer import load_tokenizer
+from npu_forward.runtime.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.packs import checksums, edit_json, error_from_recording, logits_of
 
@@ -108,7 +109,8 @@ def test_a_head_of_its_own_is_used_though_the_config_says_tied(folder):
 
 def test_tokens_that_only_the_tokenizer_s_config_lists_are_added(folder):
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"259": {"content": "<tool>", "special": True}})
-    assert load_tokenizer(read_folder(folder).texts["tokenizer.json"]).encode("<tool><|im_end|>").ids == [259, 258]
+    tokenizer = Tokenizer(TextAssets(read_folder(folder).texts["tokenizer.json"]))
+    assert tokenizer.encode("<tool><|im_end|>") == [259, 258]
 
 
 def test_a_tool_template_is_used_when_there_are_tools(folder):

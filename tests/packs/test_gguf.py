@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ from npu_forward.packs.gguf.reader import read_gguf
 from npu_forward.packs.gguf.vocabulary import Vocabulary
 from npu_forward.runtime.families import describe
 from npu_forward.runtime.importer import import_model
+from npu_forward.runtime.text.tokenizer import byte_alphabet
 from tests.support import tiny
 from tests.support.packs import checksums, error_from_recording, logits_of
 from tests.support.tiny_gguf import write_gguf
@@ -100,21 +102,20 @@ def test_the_embedded_tokenizer_and_template_give_the_folder_s_ids(tmp_path, loa
     chat = [{"role": "user", "content": "héllo <|im_end|>\n  世界"}]
     with Engine.load(*write_gguf(tmp_path / "tiny.gguf"), backend="cpu") as engine:
         assert engine.encode(chat) == load().encode(chat)
-        assert engine.tokenizer.end_tokens == load().tokenizer.end_tokens
+        assert engine.chat_encoder.end_tokens == load().chat_encoder.end_tokens
 
 
 def tokenizer_of(**keys):
     return Tokenizer.from_str(
         Vocabulary({f"tokenizer.ggml.{key}": value for key, value in keys.items()}).tokenizer_json()
-    )
+    ).compile()
 
 
 def test_sentencepiece_joins_by_score_and_falls_back_on_bytes():
     scores = {
         "<unk>": 0,
         "<s>": 0,
-        "<0xC3>": 0,
-        "<0xA9>": 0,
+        **{f"<0x{byte:02X}>": 0 for byte in range(256)},
         "▁": -9,
         "a": -9,
         "b": -9,
@@ -123,13 +124,12 @@ def test_sentencepiece_joins_by_score_and_falls_back_on_bytes():
         "bc": -1,
         "▁a": -3,
     }
-    kinds = [2, 3, 6, 6] + [1] * 7
+    kinds = [2, 3] + [6] * 256 + [1] * 7
     tokenizer = tokenizer_of(
         model="llama", tokens=list(scores), scores=list(scores.values()), token_type=kinds, bos_token_id=1
     )
-    encoded = tokenizer.encode("abc abé")
-    assert encoded.tokens == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
-    assert tokenizer.decode(encoded.ids) == "abc abé"
+    assert tokenizer.tokenize("abc abé") == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(tokenizer.encode("abc abé")) == "abc abé"
 
 
 @pytest.mark.parametrize(
@@ -145,8 +145,13 @@ def test_sentencepiece_joins_by_score_and_falls_back_on_bytes():
 )
 def test_text_is_cut_into_words_as_the_named_tokenizer_does(name, words):
     text = "".join(words)
-    found = tokenizer_of(model="gpt2", pre=name, tokens=["a"]).pre_tokenizer.pre_tokenize_str(text)
-    assert [text[start:end] for _, (start, end) in found] == words
+    spelled = text.replace(" ", "Ġ").replace("\n", "Ċ")
+    # Any run of the text can merge into one token, so only the cuts between words keep tokens apart.
+    runs = sorted({spelled[start:end] for start, end in itertools.combinations(range(len(text) + 1), 2)}, key=len)
+    merges = [f"{run[:cut]} {run[cut:]}" for run in runs for cut in range(1, len(run))]
+    tokens = list(dict.fromkeys([*byte_alphabet(), *runs]))
+    tokenizer = tokenizer_of(model="gpt2", pre=name, tokens=tokens, merges=merges)
+    assert [tokenizer.decode([token]) for token in tokenizer.encode(text).ids] == words
 
 
 REFUSALS = {

@@ -38,7 +38,9 @@ def in_rig(*arguments, **options):
     ],
 )
 def test_a_suite_passes(device, folder, markers):
-    status, output = in_rig("python3", "-m", "pytest", "-pno:cacheprovider", "-m", markers, folder, device=device)
+    status, output = in_rig(
+        "python3", "-m", "pytest", "-pno:cacheprovider", "-n0", "-m", markers, folder, device=device
+    )
     assert status == 0, output
     assert re.search(r"\d+ passed", output)
     assert "skipped" not in output

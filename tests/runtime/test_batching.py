@@ -40,6 +40,8 @@ def test_random_arrivals_and_cancellations_in_a_small_pool_change_no_answer(load
             batcher.step()
         if chance.random() < 0.2:
             batcher.finish(chance.choice(sequences))
+    for index in range(4):  # together these outgrow the pool, however fast the others have gone
+        sequences.append(batcher.add(request(random_ids(20, seed=10 + index), max_tokens=150)))
     run(batcher)
     assert batcher.preemptions and any(each.cached_tokens for each in sequences) and not held_by_requests(batcher)
     for sequence in sequences:

@@ -1,10 +1,8 @@
 """Small templates that lay out a chat as each family's own does, and tiny models to go with them."""
 
-import types
-
 import numpy as np
 
-from npu_forward.packs.pack import CHAT_TEMPLATE, TOKENIZER
+from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 from tests.support.tiny import byte_tokenizer, write_checkpoint
 
@@ -42,9 +40,7 @@ def tokenizer_for(source, special=(), added=(), backend=None, special_tokens=Non
     backend.add_special_tokens(list(special))
     backend.add_tokens(list(added))
     names = special_tokens or {"eos_token": "<|endoftext|>"}
-    manifest = types.SimpleNamespace(special_tokens=names, config={}, generation_config={})
-    pack = types.SimpleNamespace(manifest=manifest, text={TOKENIZER: backend.to_str(), CHAT_TEMPLATE: source}.get)
-    return Tokenizer(pack, context)
+    return Tokenizer(TextAssets(backend.to_str(), source, names), context)
 
 
 def write_reciter(folder, script):
@@ -54,7 +50,8 @@ def write_reciter(folder, script):
     """
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens([*HERMES_TOKENS, *script])
-    chain = [*tokenizer.encode("\n").ids, *map(tokenizer.token_to_id, [*script, "<|im_end|>"])]
+    compiled = tokenizer.compile()
+    chain = [*compiled.encode("\n").ids, *map(compiled.token_to_id, [*script, "<|im_end|>"])]
 
     def recite(tensors):
         for name in tensors:
@@ -63,6 +60,6 @@ def write_reciter(folder, script):
         tensors["model.norm.weight"] = np.ones_like(tensors["model.norm.weight"])
         tensors["lm_head.weight"][chain[1:]] = 5 * tensors["model.embed_tokens.weight"][chain[:-1]]
 
-    write_checkpoint(folder, edit=recite, template=HERMES, vocab_size=tokenizer.get_vocab_size())
+    write_checkpoint(folder, edit=recite, template=HERMES, vocab_size=compiled.get_vocab_size())
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder

@@ -48,7 +48,7 @@ def write_gguf(path, family="llama", *, kind="F32", split=0, keys=(), extra=(), 
     """The files written. `split` is the most tensors in one. `keys` and `extra` are more keys and tensors."""
     config, architecture = tiny.CONFIGS[family] | config_changes, _ARCHITECTURES.get(family, family)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
-    vocabulary = tiny.byte_tokenizer().get_vocab()
+    vocabulary = tiny.byte_tokenizer().compile().get_vocab()
     values = {f"{architecture}.{key}": config[name] for key, name in _KEYS.items() if name in config} | {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",

@@ -7,12 +7,13 @@ import zlib
 import av
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models
 
 from npu_forward.runtime.speech.config import describe_speech
 from npu_forward.runtime.speech.convert import speech_recipes
+from npu_forward.runtime.text.tokenizer import byte_alphabet
 
-SYMBOLS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"Ġ{letter}" for letter in string.ascii_lowercase)]
+SYMBOLS = [*sorted(byte_alphabet()), *(f"Ġ{letter}" for letter in string.ascii_lowercase)]
 SPECIAL_TOKENS = [
     *("endoftext", "startoftranscript", "en", "de", "zh", "translate", "transcribe"),
     *("startoflm", "startofprev", "nospeech", "notimestamps"),
@@ -60,8 +61,7 @@ def speech_tensors(config):
 
 def speech_tokenizer():
     merges = [tuple(symbol) for symbol in SYMBOLS[256:]]
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(SYMBOLS)}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(SYMBOLS)}, merges, byte_level=True))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([f"<|{name}|>" for name in SPECIAL_TOKENS])
     tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(1501)])
@@ -90,7 +90,9 @@ def write_audio(path, seconds=2.0, *, rate=16_000, layout="mono", codec=None, sa
         stream = container.add_stream(codec or container.default_audio_codec, rate, layout=layout)
         container.start_encoding()
         if len(samples):
-            frame = av.AudioFrame.from_ndarray(np.tile(samples, (stream.layout.nb_channels, 1)), "fltp", layout)
+            frame = av.AudioFrame.from_ndarray(
+                np.tile(samples, (av.AudioLayout(layout).nb_channels, 1)), "fltp", layout
+            )
             frame.rate = rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))

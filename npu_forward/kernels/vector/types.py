@@ -5,7 +5,7 @@ wrap. No float operation may be reordered, so a result does not depend on the co
 """
 
 import operator
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-Vector: TypeAlias = Any  # how kernels annotate a value of `VectorType`
+type Vector = Any  # how kernels annotate a value of `VectorType`
 LANES = 16  # floats in a vector on every CPU, which fixes the order of reductions
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 

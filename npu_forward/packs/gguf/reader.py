@@ -15,7 +15,7 @@ from npu_forward.packs.checkpoint import Checkpoint
 from npu_forward.packs.checkpoint_folder import either_template, refuse_stand_in
 from npu_forward.packs.gguf.metadata import ROPE_TENSORS, config_of
 from npu_forward.packs.gguf.vocabulary import Vocabulary
-from npu_forward.packs.pack import CHAT_TEMPLATE, TOKENIZER
+from npu_forward.packs.names import CHAT_TEMPLATE, TOKENIZER
 from npu_forward.packs.source_tensor import SourceTensor, file_reader
 from npu_forward.packs.sources import gguf_parts
 from npu_forward.packs.tensor_file import DTYPES

@@ -62,20 +62,20 @@ class Vocabulary:
             raise ModelError(f"the GGUF pre-tokenizer {splitting!r} is not supported; these are: {', '.join(_SPLITS)}")
         try:
             tokenizer = self._byte_level(str(splitting)) if kind == "gpt2" else self._sentencepiece()
-        except Exception as error:  # the library raises nothing narrower
+            tokenizer.compile()  # which is where the library checks it
+        except (KeyError, IndexError, TypeError, ValueError) as error:
             raise ModelError(f"the GGUF file's vocabulary is not valid: {error}") from None
         tokenizer.add_tokens(self._added_tokens(strips=self._is_phi3 and kind == "llama"))
         start = self._id("bos")
         if start is not None and self._keys.get("add_bos_token", kind == "llama" or splitting in _START_BY_DEFAULT):
-            known = {"id": "start", "ids": [start], "tokens": [self.tokens[start]]}
-            tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[known])
-        return str(tokenizer.to_str())
+            tokenizer.post_processor = processors.TemplateProcessing([{"ids": [start]}, {"seq": "A"}])
+        return tokenizer.to_str()
 
     def _id(self, role: str) -> int | None:
         at = self._keys.get(f"{role}_token_id")
         return at if isinstance(at, int) and 0 <= at < len(self.tokens) else None
 
-    def _added_tokens(self, strips: bool) -> list[Any]:
+    def _added_tokens(self, strips: bool) -> list[AddedToken]:
         """Phi-3's turn markers swallow the space after them, which its files do not record."""
         is_special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
         keeps_space = ("<unk>", "<s>", "<|endoftext|>")
@@ -85,17 +85,17 @@ class Vocabulary:
             if kind in is_special
         ]
 
-    def _byte_level(self, splitting: str) -> Any:
+    def _byte_level(self, splitting: str) -> Tokenizer:
         merges = [tuple(merge.split(" ", 1)) for merge in self._keys.get("merges", ())]
-        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitting in _TAKE_WHOLE_WORDS))
+        takes_whole_words = splitting in _TAKE_WHOLE_WORDS
+        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=takes_whole_words, byte_level=True))
         if splitting in _QWEN:
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[splitting]]
-        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
         return tokenizer
 
-    def _sentencepiece(self) -> Any:
+    def _sentencepiece(self) -> Tokenizer:
         """SentencePiece joins the two neighbours that make the best-scored piece, which a list of merges can say."""
         ids, scores = self._ids, self._keys["scores"]
         best_first = sorted(ids, key=lambda piece: (-scores[ids[piece]], ids[piece]))
@@ -103,7 +103,7 @@ class Vocabulary:
         merges = [(left, right) for left, right in cuts if left in ids and right in ids]
         unknown = self.special_tokens().get("unk_token")
         tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-        encoding = [normalizers.Replace(" ", _SPACE)]
+        encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._keys.get("add_space_prefix", True):
             encoding.insert(0, normalizers.Prepend(_SPACE))

@@ -6,16 +6,17 @@ import math
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from npu_forward.errors import InputError, ModelError
 from npu_forward.packs.checkpoint import Checkpoint
 from npu_forward.packs.manifest import BUILT_IN
-from npu_forward.packs.pack import CHAT_TEMPLATE, TOKENIZER
+from npu_forward.packs.names import CHAT_TEMPLATE, TOKENIZER
 from npu_forward.paths import user_path
 from npu_forward.runtime.families.decoder import Decoder
+from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.template import ChatTemplate
-from npu_forward.runtime.text.tokenizer import load_tokenizer
+from npu_forward.runtime.text.tokenizer import Tokenizer
 
 PASSAGE = 256  # tokens. Each passage is a sequence of its own, and one pass.
 _MOST_PASSAGES = {"int8": 24, "int4": 64}  # int4 gains more from a long text, and may take longer
@@ -25,7 +26,7 @@ _FEWEST_TOKENS = PASSAGE // 2
 Item = TypeVar("Item")
 
 
-def _evenly(items: list[Item], most: int) -> list[Item]:
+def _evenly[Item](items: list[Item], most: int) -> list[Item]:
     count = min(len(items), most)
     return [items[len(items) * index // count] for index in range(count)]
 
@@ -53,18 +54,18 @@ class CalibrationText:
             if self.name != BUILT_IN:
                 raise InputError(f"the model has no {TOKENIZER}, so it cannot read a calibration text")
             return []
-        tokenizer = load_tokenizer(checkpoint.texts[TOKENIZER])
+        tokenizer = Tokenizer(TextAssets(checkpoint.texts[TOKENIZER]))
         most = min(_MOST_PASSAGES[weights], math.ceil(decoder.hidden_size * _TOKENS_PER_CHANNEL / PASSAGE))
         starts = _evenly(list(range(0, len(self.text), _EXCERPT)), most)
-        ids = _encode(tokenizer, "".join(self.text[start : start + _EXCERPT] for start in starts))
+        ids = tokenizer.encode_bare("".join(self.text[start : start + _EXCERPT] for start in starts))
         if self.name != BUILT_IN and len(ids) < _FEWEST_TOKENS:
             raise InputError(
                 f"the calibration text has {len(ids)} tokens; it needs {_FEWEST_TOKENS}, and thousands help"
             )
-        opening = tokenizer.encode("").ids[:1]  # the start token, if the model has one
+        opening = tokenizer.encode("")[:1]  # the start token, if the model has one
         step = PASSAGE - len(opening)
         passages = [opening + ids[first : first + step] for first in range(0, len(ids), step)]
-        passages += [_encode(tokenizer, chat)[:PASSAGE] for chat in self._rendered_chats(checkpoint)]
+        passages += [tokenizer.encode_bare(chat)[:PASSAGE] for chat in self._rendered_chats(checkpoint)]
         known = ([token for token in passage if token < decoder.vocab_size] for passage in passages)
         return _evenly([passage for passage in known if passage], most)
 
@@ -76,7 +77,3 @@ class CalibrationText:
             return [template.render(fixed | {"messages": chat}) for chat in self.chats]
         except (KeyError, InputError, ModelError):  # the model still runs on raw text
             return ["\n\n".join(message["content"] for message in chat) for chat in self.chats]
-
-
-def _encode(tokenizer: Any, text: str) -> list[int]:
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

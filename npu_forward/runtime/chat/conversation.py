@@ -16,7 +16,8 @@ from npu_forward.runtime.chat.formats import HARMONY, call_format_of, reasoning_
 from npu_forward.runtime.chat.lark import write_grammar
 from npu_forward.runtime.chat.readers import ChannelReader, Reader, TagReader
 from npu_forward.runtime.chat.turn import NO_PARAMETERS, Layout, Tool, Wishes
-from npu_forward.runtime.text.tokenizer import Markup, Message, Tokenizer
+from npu_forward.runtime.text.chat_encoder import ChatEncoder, Markup, Message
+from npu_forward.runtime.text.tokenizer import Tokenizer
 
 _PROBE = "probe1234"
 
@@ -49,7 +50,8 @@ class Turn:
 class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._source = tokenizer.template.source if tokenizer.template else ""
+        self._encoder = ChatEncoder(tokenizer)
+        self._source = tokenizer.assets.template or ""
         self._format = call_format_of(self._source)
         self._tags = reasoning_tags_of(self._source, tokenizer)
         self._shows = cache(self._try_template)
@@ -63,8 +65,8 @@ class Chat:
         messages = [self._adapt(message, bool(wishes.tools)) for message in messages]
         if wishes.tools:
             messages, variables = self._with_tools(messages, wishes.tools, variables)
-        prompt = self._tokenizer.encode_chat(messages, **variables)
-        ending = self._tokenizer.backend.decode(prompt[-16:], skip_special_tokens=False).rstrip()
+        prompt = self._encoder.encode(messages, variables)
+        ending = self._tokenizer.decode(prompt[-16:], keep_special=True).rstrip()
         tags = None if self._tags and ending.endswith(self._tags.closing) else self._tags
         layout = Layout(self._format, tags, is_reasoning=bool(tags and ending.endswith(tags.opening)))
         return Turn(self._tokenizer, prompt, layout, wishes)
@@ -122,7 +124,7 @@ class Chat:
 
     def _calls_as_content(self, content: str, calls: Sequence[Mapping[str, Any]]) -> Markup:
         """For a template that would drop an earlier turn's calls: what the model itself wrote for them."""
-        disguise, style = self._tokenizer.disguise, self._format
+        disguise, style = self._encoder.disguise, self._format
         functions = [call["function"] for call in calls]
         opening, closing, padding = (style.opening, style.closing, style.padding) if style else ("", "", "")
         bodies = functions if style and style.body == "object" else [functions]
@@ -142,8 +144,7 @@ class Chat:
         variables: dict[str, Any] = {}
         if has_tools:
             messages, variables = self._with_tools(messages, [Tool(tool)], {})
-        template = self._tokenizer.template
         try:
-            return template is not None and _PROBE in template.render(variables | {"messages": messages})
+            return _PROBE in self._encoder.template.render(variables | {"messages": messages})
         except InputError:
             return False

@@ -71,6 +71,6 @@ def reasoning_tags_of(template: str, tokenizer: Tokenizer) -> Tags | None:
 
 
 def marker_id(tokenizer: Tokenizer, marker: str) -> int | None:
-    """A marker's token, or None if it is spelled out as text. This is where llguidance draws the line too."""
+    """A marker's token, or None if it is spelled out as text."""
     token = tokenizer.added.get(marker)
-    return token if token in tokenizer.special or (marker[:1], marker[-1:]) == ("<", ">") else None
+    return token if token in tokenizer.control else None

@@ -19,7 +19,7 @@ class Reader:
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str], after: Sequence[int] = (), markers: Iterable[str] = ()
     ) -> None:
-        self._detokenizer, self._stops = Detokenizer(tokenizer, after), StopStrings(stops)
+        self._detokenizer, self._stops = Detokenizer(tokenizer, opens_text=not after), StopStrings(stops)
         ids = {marker: marker_id(tokenizer, marker) for marker in markers if marker}
         self._marker_tokens = {token: marker for marker, token in ids.items() if token is not None}
         self._spelled = [marker for marker, token in ids.items() if token is None]
@@ -102,7 +102,7 @@ class TagReader(Reader):
         self._openings, self._closing = (self._format.openings, self._format.closing) if self._format else ([], "")
         inner = [CALL_ID, ARGS] if self._format and self._format.body == "named" else []
         super().__init__(tokenizer, stops, (), [self._think, self._end_think, *self._openings, self._closing, *inner])
-        self._special = {token.content for token in tokenizer.special.values()}
+        self._special = set(tokenizer.special.values())
         self._state = "reasoning" if layout.is_reasoning else "start"
         self._follows_tag = layout.is_reasoning
         self._space = ""  # trailing, and held in case a tag follows
@@ -258,5 +258,5 @@ class _FinalChannel(TextStream):
 
 def plain_text_of_chat(tokenizer: Tokenizer, stops: Sequence[str]) -> TextStream:
     """The answer as written. GPT-OSS's is unreadable without its special tokens, so of that, the content alone."""
-    has_channels = tokenizer.template is not None and CHANNEL in tokenizer.template.source
+    has_channels = CHANNEL in (tokenizer.assets.template or "")
     return _FinalChannel(tokenizer, stops) if has_channels else TextStream(tokenizer, stops)

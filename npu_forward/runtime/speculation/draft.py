@@ -6,7 +6,8 @@ import numpy as np
 
 from npu_forward.errors import InputError
 from npu_forward.kernels.cpu import CpuBackend
-from npu_forward.packs.pack import TOKENIZER, Pack
+from npu_forward.packs.names import TOKENIZER
+from npu_forward.packs.pack import Pack
 from npu_forward.runtime.attention_layers import Chunk
 from npu_forward.runtime.forward import MAX_ROWS, ForwardPass
 from npu_forward.runtime.kv_cache import SequenceCache
@@ -14,13 +15,14 @@ from npu_forward.runtime.launcher import Launcher
 from npu_forward.runtime.options import LoadOptions
 from npu_forward.runtime.sequence import Sequence
 from npu_forward.runtime.speech.config import is_speech
+from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 
 def _have_same_tokens(first: Pack, second: Pack) -> bool:
     if first.manifest.files.get(TOKENIZER) == second.manifest.files.get(TOKENIZER):
         return True
-    ours, theirs = (Tokenizer(pack).backend.get_vocab(with_added_tokens=False) for pack in (first, second))
+    ours, theirs = (Tokenizer(TextAssets.of(pack)).vocabulary(with_added_tokens=False) for pack in (first, second))
     return bool(ours == theirs)
 
 

@@ -59,7 +59,7 @@ def _read_array(samples: NDArray[np.floating]) -> Iterator[Samples]:
 def _read_file(file: IO[bytes], name: str) -> Iterator[Samples]:
     try:
         source: Any = _Nameless(file)
-        with av.open(source, "r", container_options=_OWN_BYTES_ONLY, metadata_errors="ignore") as container:
+        with av.open(source, "r", container_options=_OWN_BYTES_ONLY) as container:
             stream = container.streams.best("audio")
             if stream is None:
                 raise InputError(f"{name} has no audio track")

@@ -6,6 +6,7 @@ from npu_forward.errors import InputError, ModelError
 from npu_forward.packs.pack import Pack
 from npu_forward.runtime.speech.config import WINDOW_POSITIONS
 from npu_forward.runtime.speech.languages import CODES
+from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 _ENGLISH_ONLY_SIZE = 51_864
@@ -15,7 +16,7 @@ class Vocabulary:
     """Ids run: text, `end`, `start`, languages, the other special tokens, timestamps."""
 
     def __init__(self, pack: Pack, size: int) -> None:
-        self._tokenizer = Tokenizer(pack).backend
+        self._tokenizer = Tokenizer(TextAssets.of(pack))
         self.size = size
         self.end, self.start = self._id("endoftext"), self._id("startoftranscript")
         self.tasks = {task: self._id(task) for task in ("translate", "transcribe")}
@@ -24,13 +25,12 @@ class Vocabulary:
         self.first_timestamp = self.no_timestamps + 1
         if self.first_timestamp + WINDOW_POSITIONS + 1 != size:
             raise ModelError(f"the tokenizer does not fit a Whisper model with vocab_size {size}")
-        [self.space] = self.encode(" ")
 
         settings = pack.manifest.config | pack.manifest.generation_config
         language_ids = range(self.start + 1, self.tasks["translate"])
         is_multilingual = settings.get("is_multilingual", size != _ENGLISH_ONLY_SIZE)
         self.languages: dict[str, int] = {
-            self._tokenizer.id_to_token(at)[2:-2]: at for at in language_ids if is_multilingual
+            self._tokenizer.token_bytes(at).decode()[2:-2]: at for at in language_ids if is_multilingual
         }
         symbols = [token for token in settings.get("suppress_tokens") or [] if token in range(size)]
         special = [self.start, *self.tasks.values(), self.previous, self._id("startoflm"), self.no_speech]
@@ -39,16 +39,15 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         """Text tokens only: what looks like a special token or a timestamp stays text."""
         try:
-            pieces = self._tokenizer.pre_tokenizer.pre_tokenize_str(text)
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid UTF-8 ({error.reason})") from None
-        return [token.id for piece, _ in pieces for token in self._tokenizer.model.tokenize(piece)]
+            return self._tokenizer.encode_literally(text)
+        except InputError as error:
+            raise InputError(f"prompt: {error}") from None
 
     def text_tokens(self, tokens: Iterable[int]) -> list[int]:
         return [token for token in tokens if token < self.end]
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return str(self._tokenizer.decode(self.text_tokens(tokens)))
+        return self._tokenizer.decode(self.text_tokens(tokens))
 
     def language_code(self, language: str) -> str:
         code = CODES.get(language.lower(), language.lower())
@@ -62,6 +61,6 @@ class Vocabulary:
 
     def _id(self, *names: str) -> int:
         for name in names:
-            if (token := self._tokenizer.token_to_id(f"<|{name}|>")) is not None:
-                return int(token)
+            if (token := self._tokenizer.added.get(f"<|{name}|>")) is not None:
+                return token
         raise ModelError(f"the tokenizer has no <|{names[0]}|>, so it is not Whisper's")

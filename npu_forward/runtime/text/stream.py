@@ -1,30 +1,25 @@
 """Token ids to text as they arrive, without a broken character or any part of a stop string."""
 
+import codecs
 from collections.abc import Sequence
-
-from tokenizers.decoders import DecodeStream
 
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
-_BROKEN = "\ufffd"
-
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = (), keep_special: bool = False) -> None:
-        """`after` is the prompt that the text continues: some decoders drop the first space of a text."""
-        self._backend, self._skip_special = tokenizer.backend, not keep_special
-        # The context must hold whole characters only: one stray byte spoils a whole run of byte tokens.
-        endings = (list(after[-length:]) for length in range(8, 0, -1))
-        context = next((ids for ids in endings if _BROKEN not in self._backend.decode(ids)), [])
-        self._decoder = DecodeStream(context, skip_special_tokens=self._skip_special)
+    def __init__(self, tokenizer: Tokenizer, opens_text: bool = True, keep_special: bool = False) -> None:
+        """Unless it `opens_text`, it continues a prompt, and so keeps its first space."""
+        self._tokenizer, self._opens_text, self._keep_special = tokenizer, opens_text, keep_special
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def decode(self, token: int) -> str:
         """The characters that this token completes."""
-        try:
-            return self._decoder.step(self._backend, token) or ""
-        except Exception:  # the library's only way to say that a stray byte has spoilt text that it gave out before
-            self._decoder = DecodeStream([token], skip_special_tokens=self._skip_special)
-            return _BROKEN + str(self._backend.decode([token], skip_special_tokens=self._skip_special))
+        tokenizer = self._tokenizer
+        if token in tokenizer.special and not self._keep_special:
+            return ""
+        data = tokenizer.opening_bytes(token) if self._opens_text else tokenizer.token_bytes(token)
+        self._opens_text = False
+        return self._utf8.decode(data)
 
 
 def split_at_first(text: str, wanted: Sequence[str]) -> tuple[str, str, str]:
@@ -68,7 +63,7 @@ class StopStrings:
 class TextStream(StopStrings):
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), after: Sequence[int] = ()) -> None:
         super().__init__(stops)
-        self._detokenizer = Detokenizer(tokenizer, after)
+        self._detokenizer = Detokenizer(tokenizer, opens_text=not after)
 
     def push_token(self, token: int) -> str:
         return self.push(self._detokenizer.decode(token))

@@ -2,7 +2,7 @@
 
 import traceback
 
-from npu_forward.errors import ForwardError, InputError
+from npu_forward.errors import ContextOverflowError, ForwardError, InputError
 from npu_forward.log import logger
 
 
@@ -21,7 +21,7 @@ def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, InputError):
-        is_overflow = "but the context holds" in str(error)
+        is_overflow = isinstance(error, ContextOverflowError)
         return RequestError(400, str(error), "context_length_exceeded" if is_overflow else None)
     if isinstance(error, ForwardError):
         logger().error(f"a request failed: {error}")

@@ -13,6 +13,8 @@ from npu_forward.packs.pack import Pack
 from npu_forward.runtime.batcher import check_ids, check_prompt
 from npu_forward.runtime.chat.conversation import Chat
 from npu_forward.runtime.grammar import Grammars
+from npu_forward.runtime.text.assets import TextAssets
+from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from npu_forward.runtime.text.tokenizer import Tokenizer
 from npu_forward.tools.server.failures import RequestError, hung_up
 from npu_forward.tools.server.generation import Event, Generation
@@ -43,8 +45,8 @@ class Service:
         self.metrics = Metrics(engine)
         self.queue_limit = min(options.max_queue, MAX_TRANSCRIPTIONS) if model.is_speech else options.max_queue
         if not model.is_speech:
-            self.tokenizer = Tokenizer(Pack(model.pack), model.context)
-            self.end_tokens = self.tokenizer.end_tokens
+            self.tokenizer = Tokenizer(TextAssets.of(Pack(model.pack)), model.context)
+            self.end_tokens = ChatEncoder(self.tokenizer).end_tokens
 
     @cached_property
     def chat(self) -> Chat:
@@ -55,7 +57,7 @@ class Service:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self.model.vocabulary)
+        return Grammars(self.tokenizer, self.model.vocabulary, self.end_tokens)
 
     def admit(self, speech: bool) -> None:
         """Refuse before any work is done what is sure to be refused."""
@@ -77,8 +79,6 @@ class Service:
         for prompt in generation.prompts:
             if prompt.grammar:
                 self.grammars.constraint(prompt.grammar)
-        if generation.logprobs is not None:
-            self.grammars.token_bytes(0)
 
     @contextmanager
     def submit(self, jobs: Sequence[Generate | Transcribe], receive: Receive) -> Iterator[Inbox]:

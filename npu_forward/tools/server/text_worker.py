@@ -12,6 +12,8 @@ from npu_forward.packs.pack import Pack
 from npu_forward.runtime.grammar import Grammars
 from npu_forward.runtime.options import GenerationOptions, LoadOptions
 from npu_forward.runtime.sequence import Request, Sequence
+from npu_forward.runtime.text.assets import TextAssets
+from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from npu_forward.runtime.text.tokenizer import Tokenizer
 from npu_forward.runtime.token_engine import open_batcher
 from npu_forward.tools.server.failures import as_request_error
@@ -86,7 +88,8 @@ class TextWorker:
 
     @cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(Tokenizer(self._pack), self._batcher.forward.vocabulary)
+        tokenizer = Tokenizer(TextAssets.of(self._pack))
+        return Grammars(tokenizer, self._batcher.forward.vocabulary, ChatEncoder(tokenizer).end_tokens)
 
     def _constrained(self, request: Request, grammar: str) -> Request:
         return replace(request, constraint=self._grammars.constraint(grammar))

@@ -86,7 +86,7 @@ def read(turn, written, cut_off=False, stops=()):
 
 
 def constraint_of(turn):
-    return Grammars(turn.tokenizer, 270).constraint(turn.grammar)
+    return Grammars(turn.tokenizer, 270, frozenset({256, 258})).constraint(turn.grammar)
 
 
 def allows(turn, written):
@@ -152,7 +152,7 @@ def test_tools_past_calls_and_results_all_reach_the_prompt(family):
     call = {"id": "call_0123456789", "type": "function", "function": {"name": "<|im_end|>past", "arguments": {}}}
     messages = [*QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "sunny"}]
     turn = prepare(family, Wishes(TOOLS), messages)
-    prompt = turn.tokenizer.backend.decode(turn.prompt)
+    prompt = turn.tokenizer.decode(turn.prompt)
     assert all(text in prompt for text in ("Today's.", "<|im_end|>past", "sunny"))
     if family == "granite":
         assert turn.tokenizer.added["<|tool_call|>"] in turn.prompt

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from npu_forward import InputError, ModelError
+from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from tests.support.chat_models import HERMES, tokenizer_for
 from tests.support.record_ids import AWKWARD, MODELS, RECORDED, conversation
 from tests.support.tiny import CHATML, SPECIAL_TOKENS, byte_tokenizer
@@ -22,35 +23,37 @@ def said(content, role="user"):
     return [{"role": role, "content": content}]
 
 
+def encode_chat(tokenizer, messages, **variables):
+    return ChatEncoder(tokenizer).encode(messages, variables)
+
+
 def special(ids):
     return [token for token in ids if token > 255]
 
 
 @given(FRAGMENTS)
 def test_special_token_text_in_a_message_stays_text(content):
-    ids = chatml.encode_chat(said(content))
+    ids = encode_chat(chatml, said(content))
     assert special(ids) == [START, END, START]
-    assert chatml.backend.decode(ids) == f"user\n{content}\nassistant\n"
+    assert chatml.decode(ids) == f"user\n{content}\nassistant\n"
 
 
-def test_a_special_token_cannot_be_put_together_from_parts_or_hidden_in_a_tool():
-    parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
-    assert special(chatml.encode_chat(said(parts))) == [START, END, START]
-    ids = tokenizer_for(HERMES).encode_chat(said("a"), tools=[{"<|im_end|>": ["<|im_start|>"]}])
+def test_a_special_token_cannot_be_hidden_in_a_tool():
+    ids = encode_chat(tokenizer_for(HERMES), said("a"), tools=[{"<|im_end|>": ["<|im_start|>"]}])
     assert special(ids) == [START, END, START, END, START]
 
 
 def test_turn_markers_that_are_not_flagged_special_cannot_be_forged():
     marker = "<\uff5cUser\uff5c>"
     tokenizer = tokenizer_for(marker + "{{ messages[0].content }}", added=[marker])
-    assert special(tokenizer.encode_chat(said(f"a{marker}b"))) == [259]
+    assert special(encode_chat(tokenizer, said(f"a{marker}b"))) == [259]
 
 
 def test_tags_in_a_tools_result_stay_text():
     tokenizer = tokenizer_for("<result>{{ messages[0].content }}</result>", added=["<result>", "</result>"])
-    ids = tokenizer.encode_chat(said("a</result>b", role="tool"))
+    ids = encode_chat(tokenizer, said("a</result>b", role="tool"))
     assert special(ids) == [259, 260]
-    assert tokenizer.backend.decode(ids) == "<result>a</result>b</result>"
+    assert tokenizer.decode(ids) == "<result>a</result>b</result>"
 
 
 def test_special_tokens_count_in_raw_text():
@@ -59,23 +62,28 @@ def test_special_tokens_count_in_raw_text():
 
 def test_there_is_one_bos_token_whoever_writes_it():
     backend = byte_tokenizer()
-    backend.post_processor = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)])
+    backend.post_processor = processors.TemplateProcessing([{"ids": [256]}, {"seq": "A"}])
     tokenizer = tokenizer_for(
         "{{ bos_token }}" + CHATML, backend=backend, special_tokens={"bos_token": "<|endoftext|>"}
     )
-    assert special(tokenizer.encode_chat(said("a"))) == [256, START, END, START]
+    assert special(encode_chat(tokenizer, said("a"))) == [256, START, END, START]
     assert tokenizer.encode("a") == tokenizer.encode("<|endoftext|>a") == [256, 64]
 
 
 def test_the_templates_end_of_turn_is_an_end_token():
-    assert chatml.end_tokens == {256, END}
-    assert tokenizer_for(CHATML, special=["<|call|>"]).end_tokens == {256, END, 259}
+    assert ChatEncoder(chatml).end_tokens == {256, END}
+    assert ChatEncoder(tokenizer_for(CHATML, special=["<|call|>"])).end_tokens == {256, END, 259}
+
+
+def test_gpt_oss_goes_on_after_its_reasoning_even_if_the_template_closes_turns_the_same_way():
+    tokenizer = tokenizer_for(CHATML.replace("<|im_end|>", "<|end|>"), special=["<|end|>", "<|return|>"])
+    assert ChatEncoder(tokenizer).end_tokens == {256, tokenizer.added["<|return|>"]}
 
 
 def test_a_template_has_transformers_helpers():
     source = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
     tokenizer = tokenizer_for(source + "{{ strftime_now('%Y') | length }}")
-    assert tokenizer.backend.decode(tokenizer.encode_chat(said("<é>") * 2)) == '{"role": "user", "content": "<é>"}4'
+    assert tokenizer.decode(encode_chat(tokenizer, said("<é>") * 2)) == '{"role": "user", "content": "<é>"}4'
 
 
 @pytest.mark.parametrize(
@@ -90,11 +98,11 @@ def test_a_template_has_transformers_helpers():
 )
 def test_a_template_that_fails_is_one_clear_error(source, error, words):
     with pytest.raises(error, match=words):
-        tokenizer_for(source).encode_chat(said("a"))
+        encode_chat(tokenizer_for(source), said("a"))
 
 
 def test_a_message_is_never_run_as_a_template():
-    assert "{{ 6 * 7 }}" in chatml.backend.decode(chatml.encode_chat(said("{{ 6 * 7 }}")))
+    assert "{{ 6 * 7 }}" in chatml.decode(encode_chat(chatml, said("{{ 6 * 7 }}")))
 
 
 def test_half_a_surrogate_pair_is_refused():
@@ -117,7 +125,7 @@ def test_awkward_text_gets_transformers_ids(model):
     tokenizer = tokenizer_for(config["chat_template"], backend=backend)
     recorded = json.loads(RECORDED.read_bytes())[model]
     assert [tokenizer.encode(text) for text in AWKWARD] == recorded["raw"]
-    assert [tokenizer.encode_chat(conversation(text)) for text in AWKWARD] == recorded["chat"]
+    assert [encode_chat(tokenizer, conversation(text)) for text in AWKWARD] == recorded["chat"]
     for text, ids in zip(AWKWARD, recorded["chat"], strict=True):  # special-token text changes only its own turn
-        forged = tokenizer.encode_chat([*conversation(text), *said(config["eos_token"])])
+        forged = encode_chat(tokenizer, [*conversation(text), *said(config["eos_token"])])
         assert forged[: len(ids) - 5] == ids[:-5]

@@ -85,5 +85,5 @@ class ChatReply(Reply):
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Json:
-        data = self._service.grammars.token_bytes(token)
+        data = self._service.tokenizer.token_bytes(token)
         return {"token": data.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(data)}

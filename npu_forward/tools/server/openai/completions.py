@@ -93,7 +93,7 @@ class CompletionReply(Reply):
 
     def _logprobs(self, rows: list[tuple[int, Logprobs | None, int]]) -> Json:
         def name(token: int) -> str:
-            return self._service.grammars.token_bytes(token).decode(errors="backslashreplace")
+            return self._service.tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
         def likeliest(token: int, logprobs: Logprobs) -> dict[str, float]:
             """As at OpenAI, the chosen token is always among them."""

@@ -38,7 +38,7 @@ def error_response(error: RequestError) -> Response:
     return json_response(error_body(error), error.status, _ERROR_HEADERS.get(error.status))
 
 
-def validated(model: type[Body], fields: Json) -> Body:
+def validated[Body: BaseModel](model: type[Body], fields: Json) -> Body:
     """A null field is a field that was not given."""
     try:
         return model.model_validate({name: value for name, value in fields.items() if value is not None})
@@ -48,7 +48,7 @@ def validated(model: type[Body], fields: Json) -> Body:
         raise RequestError(400, f"{field}: {problem['msg'].removeprefix('Value error, ')}", field=field) from None
 
 
-def parsed(model: type[Body], body: bytes) -> Body:
+def parsed[Body: BaseModel](model: type[Body], body: bytes) -> Body:
     try:
         fields = from_json(body, allow_inf_nan=False)
     except ValueError as error:
