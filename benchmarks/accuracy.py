@@ -13,6 +13,8 @@ from benchmarks.speed import MODELS
 from npu_forward import Engine
 from npu_forward.packs.sources import source_of
 from npu_forward.runtime.evaluation import divergence
+from npu_forward.runtime.text.assets import TextAssets
+from npu_forward.runtime.text.tokenizer import Tokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WINDOW = 512
@@ -23,7 +25,7 @@ def token_windows(engine, texts, count):
     """From the middles of `count` equal parts of each text."""
     windows = []
     for path in texts:
-        ids = engine.encode(path.read_text("utf-8"))
+        ids = Tokenizer(TextAssets.of(engine.pack)).encode(path.read_text("utf-8"))
         if len(ids) < count * WINDOW:
             raise SystemExit(f"{path} has {len(ids)} tokens, and {count * WINDOW} are needed")
         starts = (len(ids) * (2 * part + 1) // (2 * count) - WINDOW // 2 for part in range(count))

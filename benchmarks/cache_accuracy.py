@@ -12,11 +12,12 @@ import numpy as np
 
 from benchmarks.peers import Peers
 from npu_forward import Engine
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 from npu_forward.runtime.attention_layers import Chunk
 from npu_forward.runtime.evaluation import divergence
 from npu_forward.runtime.importer import open_pack
 from npu_forward.runtime.kv_cache import MAX_ROWS
+from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
@@ -51,12 +52,12 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--groupings", action="store_true", help="also try the groupings that are not the default")
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     given = parser.parse_args()
     peers, scored = Peers(), given.tokens // 2
     print("| Model | Cache | KL from float32 | Added | KL from 16 bits | Bytes per token |\n|---|---|--:|--:|--:|--:|")
     for model in given.models:
-        ids = np.array(Tokenizer(open_pack(model)).encode(given.text.read_text("utf-8"))[: given.tokens])
+        ids = np.array(Tokenizer(TextAssets.of(open_pack(model))).encode(given.text.read_text("utf-8"))[: given.tokens])
         folder = peers.folder / f"{Path(model).name}.caches-{hashlib.sha256(ids.tobytes()).hexdigest()[:8]}"
         folder.mkdir(exist_ok=True)
         np.save(folder / "ids.npy", ids)

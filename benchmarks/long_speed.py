@@ -8,7 +8,7 @@ import psutil
 from benchmarks import contestants
 from benchmarks.peers import Peers
 from benchmarks.race import excerpts
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 
 PEERS = ["llama.cpp", "llama.cpp-q8_0", "openvino"]  # the second has an 8-bit cache, as OpenVINO has by default
 
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--kv", nargs="*", default=["16bit", "u8", "u4"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=2)
     given = parser.parse_args()
 

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npu_forward import Engine
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
+from npu_forward.runtime.text.assets import TextAssets
+from npu_forward.runtime.text.tokenizer import Tokenizer
 
 MARK = "<<passkey>>"
 QUESTION = "What is the passkey that was mentioned in the text above?"
@@ -18,10 +20,10 @@ QUESTION = "What is the passkey that was mentioned in the text above?"
 
 def planted(engine: Engine, text: list[int], tokens: int, depth: float, key: int) -> list[int]:
     """A chat of this many tokens, which ends inside the answer."""
-    encode = Tokenizer(TextAssets.of(engine.pack)).encode_bare
+    encode = engine.tokenizer.encode_bare
     chat = engine.tokenizer.decode(engine.encode([{"role": "user", "content": f"{MARK}\n\n{QUESTION}"}]), True)
-    opening, closing = (encode(part).ids for part in f"{chat}The passkey is".split(MARK))
-    needle = encode(f"\n\nThe passkey is {key}. Remember it. {key} is the passkey.\n\n").ids
+    opening, closing = (encode(part) for part in f"{chat}The passkey is".split(MARK))
+    needle = encode(f"\n\nThe passkey is {key}. Remember it. {key} is the passkey.\n\n")
     filler = text[: tokens - len(opening) - len(closing) - len(needle)]
     cut = int(depth * len(filler))
     return opening + filler[:cut] + needle + filler[cut:] + closing
@@ -51,11 +53,11 @@ def main() -> None:
     parser.add_argument("--eviction", action="store_true")
     parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     given = parser.parse_args()
 
     field, chance = dict(engines(given)), random.Random(given.seed)
-    text = field["dense"].encode(given.text.read_text("utf-8"))
+    text = Tokenizer(TextAssets.of(field["dense"].pack)).encode(given.text.read_text("utf-8"))
     if len(text) <= given.tokens:
         parser.error(f"{given.text} has only {len(text)} tokens")
     found, seconds = {name: [] for name in field}, {name: [] for name in field}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.contestants import OURS, Contestant
 from npu_forward.runtime.importer import open_pack
+from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 _HOPELESS = 0.6  # a peer this far behind the best peer sits out the remaining rounds of a long cell
@@ -25,7 +26,7 @@ class Cell:
 
 def excerpts(model: str, text: Path) -> Callable[[int], list[int]]:
     """A function that cuts a prompt of any length from the text, starting somewhere new each time."""
-    ids = Tokenizer(open_pack(model)).encode(text.read_text("utf-8"))
+    ids = Tokenizer(TextAssets.of(open_pack(model))).encode(text.read_text("utf-8"))
     starts: Iterator[int] = itertools.count(0, 101)
 
     def cut(length: int) -> list[int]:

@@ -25,6 +25,7 @@ NOISE, START_UP = 0.1, 3.4  # a launch's relative deviation; the factor on each 
 # The CPU's cost for one row, as a share of a narrow launch, and for 128 rows, as a share of a wide one.
 CPUS = {"faster": (0.5, 0.7), "faster for few rows": (0.5, 3.0), "slower": (1.3, 4.0)}
 CHANGES = {"NPU x3": {"npu": 3}, "NPU /3": {"npu": 1 / 3}, "CPU x3": {"cpu": 3}, "wide x3": {"wide": 3}}
+BURST = 4  # the factor on every launch while it lasts
 WARM_UP, MEASURED = 150, 300  # passes
 
 
@@ -36,6 +37,7 @@ class Machine:
     npu: float = 1.0  # factors on the costs
     wide: float = 1.0
     cpu: float = 1.0
+    burst_ms: float = 0.0  # another program takes the machine for this long, then leaves it as long
 
     def cost(self, shape, route, rows):
         narrow = 0.11 + shape.megabytes / 20
@@ -96,6 +98,8 @@ class Simulation:
 
     def launch(self, shape, route, _first, rows):
         ms = self.machine.cost(shape, route, rows) * max(self._random.gauss(1, NOISE), 0.1)
+        if self.machine.burst_ms and self.ms // self.machine.burst_ms % 2:
+            ms *= BURST
         if (shape, route) not in self._started:
             self._started.add((shape, route))
             ms *= START_UP

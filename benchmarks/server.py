@@ -12,8 +12,10 @@ from pathlib import Path
 
 from benchmarks import contestants
 from benchmarks.race import excerpts
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 from npu_forward.runtime.importer import open_pack
+from npu_forward.runtime.text.assets import TextAssets
+from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from npu_forward.runtime.text.tokenizer import Tokenizer
 from tests.support.server import Server, serving
 
@@ -85,11 +87,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--cells", nargs="*", choices=[*CELLS, SECOND_TURN], default=[*CELLS, SECOND_TURN])
     parser.add_argument("--tokens", type=int, default=128, help="of each answer")
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
 
-    tokenizer = Tokenizer(open_pack(given.model))
+    tokenizer = Tokenizer(TextAssets.of(open_pack(given.model)))
     cut, decode = excerpts(given.model, given.text), tokenizer.decode
     options = ["--threads", given.threads, "--backend", "cpu", "--speculate", "off"]
     with serving(given.model, *options) as server, contestants.ours(given.model, given.threads) as python:
@@ -97,7 +99,9 @@ def main() -> None:
         for _, name in itertools.product(range(given.rounds), [name for name in given.cells if name in CELLS]):
             streams, fields = CELLS[name]
             questions = [decode(cut(QUESTION_TOKENS)) for _ in range(streams)]
-            direct = python.generate([tokenizer.encode_chat(chat(each)) for each in questions], given.tokens).total
+            direct = python.generate(
+                [ChatEncoder(tokenizer).encode(chat(each), {}) for each in questions], given.tokens
+            ).total
             rates[name].append((http_rate(server, questions, given.tokens, fields), streams * given.tokens / direct))
         print_table(rates)
         if SECOND_TURN in given.cells:

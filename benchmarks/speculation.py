@@ -9,8 +9,10 @@ from pathlib import Path
 from benchmarks import contestants
 from benchmarks.contestants import Contestant
 from benchmarks.peers import Peers
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 from npu_forward.runtime.importer import open_pack
+from npu_forward.runtime.text.assets import TextAssets
+from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 CHAT = [
@@ -71,10 +73,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=40)
     parser.add_argument("--no-peers", action="store_true")
     given = parser.parse_args()
-    model, threads, tokenizer = given.model, physical_cores(), Tokenizer(open_pack(given.model))
+    model, threads, tokenizer = given.model, usable_cores(), Tokenizer(TextAssets.of(open_pack(given.model)))
 
     def chats(messages: list[str]) -> list[list[int]]:
-        return [tokenizer.encode_chat([{"role": "user", "content": message}]) for message in messages]
+        return [ChatEncoder(tokenizer).encode([{"role": "user", "content": message}], {}) for message in messages]
 
     def ours(variant: str, **options: object) -> Contestant:
         return contestants.ours(model, threads, variant, **options)

@@ -12,7 +12,7 @@ from benchmarks.contestants import LLAMA_CPP, OPENVINO, OURS
 from benchmarks.limits import measure_limits
 from benchmarks.peers import Peers
 from benchmarks.race import Cell, excerpts, race
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 from npu_forward.runtime.importer import open_pack
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--cells", nargs="+", choices=[cell.name for cell in CELLS])
     parser.add_argument("--weights", choices=["int8", "int4"], default="int8")
     parser.add_argument("--peers", nargs="*", choices=["llama.cpp", "openvino"], default=["llama.cpp", "openvino"])
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--docs", type=Path, help="write the table into performance.md here, and the chart beside it")
     given = parser.parse_args()

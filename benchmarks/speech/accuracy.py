@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.peers import Peers
 from benchmarks.speech.listeners import MODELS, Listener, faster_whisper, ours, reference
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 
 _CLOSE = 0.0401  # seconds
 
@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clips", type=Path, nargs="+", help="each with its text in a .txt; NAME-TAKE files share a row")
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     given, peers = parser.parse_args(), Peers()
     print("| Model | Clip | Words | WER: reference | ours | faster-whisper | Close edges: ours | faster-whisper |")
     print("|---" * 8 + "|")

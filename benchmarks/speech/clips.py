@@ -23,7 +23,7 @@ TEXTS = Path(__file__).with_name("texts")
 def speak(text: str, language: str, speed: int = 150) -> np.ndarray:
     command = VOICES[language].format(speed=speed).split()
     sound = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
-    return np.concatenate(list(read_audio(io.BytesIO(sound))))
+    return np.concatenate(list(read_audio(io.BytesIO(sound))), axis=1).mean(axis=0)
 
 
 def write_clip(path: Path, text: str, language: str, seed: int) -> None:

@@ -7,7 +7,7 @@ import wave
 from pathlib import Path
 
 from benchmarks.speech.listeners import MODELS, ours
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 
 
 def write_repeated(clip: Path, path: Path, minutes: float) -> None:
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("clip", type=Path)
     parser.add_argument("--minutes", type=float, nargs="+", default=[6, 60])
     parser.add_argument("--model", default=MODELS[0])
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     given = parser.parse_args()
     print("| Minutes | Seconds | Seconds per minute | Peak memory, MB | Words |\n" + "|---" * 5 + "|")
     for minutes in given.minutes:

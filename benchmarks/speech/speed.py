@@ -5,14 +5,14 @@ from pathlib import Path
 
 from benchmarks.peers import Peers
 from benchmarks.speech.listeners import MODELS, faster_whisper, ours
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clips", type=Path, nargs="+")
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--threads", type=int, default=physical_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     print("| Model | Clip | Ours, s | faster-whisper, s | Ratio | Words: ours | faster-whisper |\n" + "|---" * 7 + "|")

@@ -25,7 +25,10 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     count = shape if isinstance(shape, int) else math.prod(shape)
     size = max(count * np.dtype(dtype).itemsize, 1)
     huge = size >= _HUGE_PAGE // 4
-    memory = mmap.mmap(-1, round_up(size, _HUGE_PAGE) if huge else size, flags=mmap.MAP_PRIVATE)
+    try:
+        memory = mmap.mmap(-1, round_up(size, _HUGE_PAGE) if huge else size, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(f"the system will not reserve {size >> 20} MB") from None
     if huge:
         prefer_huge_pages(memory)
     return np.frombuffer(memory, dtype, count).reshape(shape)

@@ -1,4 +1,4 @@
-"""Turns kernels into machine code, and is the one place that deals with Numba's cache.
+"""Turns kernels into machine code.
 
 A kernel is a function `kernel(task, scratch, *arguments)`. Its arguments are bound in Python and reach it as
 a block of 64-bit words: an array arrives as a typed pointer, an int as int64, a float as float32, None as
@@ -10,27 +10,25 @@ import hashlib
 import re
 import struct
 import sys
-import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from npu_forward.errors import ForwardError
-from npu_forward.log import logger
+from npu_forward.kernels.code_cache import CodeFile
 from npu_forward.settings import read_settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 type Pointer = Any  # a NumPy array where it is bound, the address of its first element in a kernel
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, no allocation, and never fastmath
-_COMPILING = threading.Lock()
 
 
 def compiled[Function: Callable[..., Any]](function: Function) -> Function:
@@ -112,11 +110,9 @@ def _sources_digest(module: str) -> str:
 
 
 @functools.cache
-def _prepare_to_compile() -> None:
-    # Kernels' loops are as wide as they should be. LLVM would unroll them again at each level of inlining.
-    llvmlite.binding.set_option("npu-forward", "--unroll-runtime=false")
-    llvmlite.binding.set_option("npu-forward", "--unroll-allow-partial=false")
-    logger().info("compiling kernels for this CPU; this happens once and takes up to a minute")
+def _target() -> Hashable:
+    """All that machine code depends on, apart from its source."""
+    return sys.implementation.cache_tag, numba.__version__, cpu_target.target_context.codegen().magic_tuple()
 
 
 kernel: Any  # the two globals of `_entry`, which each compiled copy of it gets its own values for
@@ -130,24 +126,14 @@ def _entry(task: int, scratch: Pointer, words: Pointer) -> None:
 @functools.cache
 def entry_point(function: Any, description: Hashable) -> Any:
     """The C function `(task, scratch, words)` that calls a kernel on arguments of this description."""
-    identity = (_sources_digest(function.__module__), description, numba.__version__)
-    target = (numba.config.CPU_NAME, numba.config.CPU_FEATURES)
-    name = f"{function.__name__}_{hashlib.sha256(repr((identity, target)).encode()).hexdigest()[:16]}"
+    identity = _sources_digest(function.__module__), description, _target()
+    name = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     namespace = {"kernel": function, "unflatten": _unflattener(_numba_type(description))}
     entry = FunctionType(_entry.__code__, {"__name__": __name__, **namespace}, name)
     entry.__qualname__ = name  # cached objects share one symbol table
-    signature = types.void(types.int64, types.CPointer(types.float32), types.CPointer(types.int64))
-    with _COMPILING:
-        configured = numba.config.CACHE_DIR
-        folder = Path(configured or read_settings().home / "compiled")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ForwardError(f"cannot keep compiled kernels ({error}); set NPU_FORWARD_HOME") from None
-        if not any(folder.glob(f"*/*{name}*")):
-            _prepare_to_compile()
-        numba.config.CACHE_DIR = str(folder)
-        try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(entry)
-        finally:
-            numba.config.CACHE_DIR = configured
+    arguments = types.int64, types.CPointer(types.float32), types.CPointer(types.int64)
+    folder = Path(numba.config.CACHE_DIR or read_settings().home / "compiled")
+    callback = CFunc(entry, (arguments, types.void), locals={}, options=dict(_OPTIONS))
+    callback._cache = CodeFile(folder / f"{name}.code")
+    callback.compile()
+    return callback

@@ -42,7 +42,7 @@ _EPOCH, _RECORDS, _STEPS, _STOP, _HELPING = 0, 1, 2, 3, _LINE
 
 class _Board(NamedTuple):
     state: Pointer
-    counters: Pointer  # int64 (steps, threads + 1, _LINE): tasks claimed of each share, then tasks finished
+    counters: Pointer  # int64 (steps, threads + 1, _LINE): tasks claimed of each share, then finished and in all
     threads: int
 
 
@@ -70,6 +70,21 @@ def _work(thread: int, threads: int, scratch: Pointer, record: Pointer, tasks: i
 
 
 @compiled
+def _task_count(record: Pointer, agreed: Pointer) -> int:
+    """The count that the step had when the first thread reached it, which leaves it in `agreed`, plus one.
+
+    A later step may rewrite the count while a late thread is only arriving. The count is read before `agreed`: if
+    that is still unset then, no thread has passed this step, and the count was its own.
+    """
+    tasks: int = read(pointer_to(np.int64, record[COUNT])) * record[TASKS_PER_COUNT]
+    earlier: int = read(agreed)
+    if earlier:
+        return earlier - 1
+    agreed[0] = tasks + 1
+    return tasks
+
+
+@compiled
 def _walk(thread: int, scratch: Pointer, board: _Board) -> None:
     records, steps, threads = pointer_to(np.int64, board.state[_RECORDS]), board.state[_STEPS], board.threads
     streaming, warm, warm_end = -1, 0, 0  # the next step with a stream, and this thread's part of it
@@ -84,9 +99,9 @@ def _walk(thread: int, scratch: Pointer, board: _Board) -> None:
                 warm = ahead[STREAM] + ahead[TASKS_PER_COUNT] * thread // threads * ahead[STREAM_BYTES]
                 warm_end = warm + _WARM_BYTES
         record = records + step * RECORD
-        tasks = pointer_to(np.int64, record[COUNT])[0] * record[TASKS_PER_COUNT]
         claimed = board.counters + step * (threads + 1) * _LINE
         finished = claimed + threads * _LINE
+        tasks = _task_count(record, finished + 1)
         ran = _work(thread, threads, scratch, record, tasks, claimed)
         if ran:
             fetch_add(finished, ran)
@@ -104,7 +119,7 @@ def _walk(thread: int, scratch: Pointer, board: _Board) -> None:
 @compiled
 def _lead(thread: int, scratch: Pointer, board: _Board) -> None:
     for counter in range(board.state[_STEPS] * (board.threads + 1)):
-        board.counters[counter * _LINE] = 0
+        board.counters[counter * _LINE] = board.counters[counter * _LINE + 1] = 0
     fetch_add(board.state + _EPOCH, 1)
     _walk(thread, scratch, board)
     fetch_add(board.state + _EPOCH, 1)

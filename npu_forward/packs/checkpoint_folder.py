@@ -18,7 +18,11 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-DESCRIPTIONS = [  # every file that is read, but for the weights
+_VOCABULARY, _MERGES, _ADDED_TOKENS = "vocab.json", "merges.txt", "added_tokens.json"
+TOKENIZER_PARTS = [_VOCABULARY, _MERGES, _ADDED_TOKENS]  # read only where there is no tokenizer.json
+# Those files do not say how text is cut into words. That follows from the architecture.
+_SPLITTINGS = {"whisper": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2", "qwen3_moe": "qwen2"}
+DESCRIPTIONS = [  # the other small files that are read
     *(CONFIG, INDEX, ADAPTER, TOKENIZER, CHAT_TEMPLATE, _TOOL_TEMPLATE),
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.json"),
 ]
@@ -66,7 +70,10 @@ def read_folder(folder: Path) -> Checkpoint:
     tokenizer_config = _json(folder / "tokenizer_config.json")
     entries = _json(folder / "special_tokens_map.json") | tokenizer_config
     tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in entries.items()}
-    texts = {TOKENIZER: _tokenizer(folder, tokenizer_config), CHAT_TEMPLATE: _template(folder, tokenizer_config)}
+    texts = {
+        TOKENIZER: _tokenizer(folder, config, tokenizer_config),
+        CHAT_TEMPLATE: _template(folder, tokenizer_config),
+    }
     return Checkpoint(
         config,
         tensors,
@@ -93,9 +100,9 @@ def _text(path: Path) -> str | None:
         raise ModelError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start})") from None
 
 
-def _tokenizer(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
+def _tokenizer(folder: Path, config: dict[str, Any], tokenizer_config: dict[str, Any]) -> str | None:
     """With the added tokens that only tokenizer_config.json lists, as transformers adds them."""
-    source = _text(folder / TOKENIZER)
+    source = _text(folder / TOKENIZER) or _assembled_tokenizer(folder, config)
     try:
         tokenizer = json.loads(source or "")
         known = {token["id"] for token in tokenizer["added_tokens"]}
@@ -106,6 +113,21 @@ def _tokenizer(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
         return source
     tokenizer["added_tokens"] += missing
     return json.dumps(tokenizer, ensure_ascii=False) if missing else source
+
+
+def _assembled_tokenizer(folder: Path, config: dict[str, Any]) -> str | None:
+    """A tokenizer.json from the separate files that older checkpoints have in its place."""
+    splitting, merges = _SPLITTINGS.get(str(config.get("model_type"))), _text(folder / _MERGES)
+    ids = _json(folder / _VOCABULARY)
+    if not (splitting and merges and ids):
+        return None
+    from npu_forward.packs.byte_level import assembled
+
+    lines = [line for line in merges.splitlines() if line and not line.startswith("#version")]
+    try:
+        return assembled(ids, lines, _json(folder / _ADDED_TOKENS), splitting)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{_VOCABULARY} and {_MERGES} in {folder} do not make a tokenizer: {error}") from None
 
 
 def either_template(default: str | None, tool_use: str | None) -> str | None:

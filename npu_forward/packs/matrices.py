@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 
 Matrix = NDArray[np.float32]
 _BLOCK = 256
@@ -26,7 +26,7 @@ def _blocks(size: int, step: int = _BLOCK) -> list[slice]:
 
 @contextmanager
 def _workers() -> Iterator[Callable[[Callable[[slice], None], list[slice]], object]]:
-    with _controller().limit(limits=1, user_api="blas"), ThreadPoolExecutor(physical_cores()) as pool:
+    with _controller().limit(limits=1, user_api="blas"), ThreadPoolExecutor(usable_cores()) as pool:
         yield lambda work, blocks: list(pool.map(work, blocks) if len(blocks) > 1 else map(work, blocks))
 
 

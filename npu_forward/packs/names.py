@@ -4,3 +4,4 @@ MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 KERNELS = "npu"  # the folder of the pack's own NPU kernels
+PROVENANCE = "provenance.json"

@@ -15,6 +15,7 @@ from npu_forward.kernels.buffers import round_up
 from npu_forward.kernels.projection import Rotation
 from npu_forward.kernels.weights import GROUP, PANEL, Weights
 from npu_forward.packs.manifest import read_manifest
+from npu_forward.packs.provenance import verify_manifest
 from npu_forward.packs.tensor_file import map_tensors
 from npu_forward.progress import track
 
@@ -91,6 +92,7 @@ class Pack(Tensors):
         super().__init__(str(folder))
         self.folder = folder
         self.manifest = read_manifest(folder)
+        self._texts: dict[str, bytes] = {}  # read now, so that they fit the weights even if the pack is replaced
         for name, entry in self.manifest.files.items():
             path = folder / name
             if not path.is_file():
@@ -100,8 +102,11 @@ class Pack(Tensors):
                 raise ModelError(f"{path} is {fault} ({size} bytes, not {entry.size}); import the model again")
             if path.suffix == ".safetensors":
                 self.add_tensors(map_tensors(path))
+            else:
+                self._texts[name] = path.read_bytes()
 
     def verify(self) -> None:
+        verify_manifest(self.folder)
         for name, entry in track(list(self.manifest.files.items()), "verifying"):
             with (self.folder / name).open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != entry.sha256:
@@ -109,6 +114,6 @@ class Pack(Tensors):
 
     def text(self, name: str) -> str | None:
         try:
-            return (self.folder / name).read_text("utf-8") if name in self.manifest.files else None
+            return self._texts[name].decode() if name in self._texts else None
         except UnicodeDecodeError:
             raise ModelError(f"{self.folder / name} is damaged; import the model again") from None

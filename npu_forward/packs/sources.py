@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from npu_forward.errors import ModelError
-from npu_forward.packs.checkpoint_folder import CONFIG, DESCRIPTIONS, read_config, weight_names
+from npu_forward.packs.checkpoint_folder import CONFIG, DESCRIPTIONS, TOKENIZER_PARTS, read_config, weight_names
+from npu_forward.packs.names import TOKENIZER
 from npu_forward.paths import user_path
 
 ConfigCheck = Callable[[dict[str, Any]], None]
@@ -29,6 +30,19 @@ def gguf_parts(name: str) -> list[str]:
     return [f"{match[1]}-{part:05}-of-{match[2]}.gguf" for part in range(1, max(int(match[2]), 1) + 1)]
 
 
+def _descriptions_for(folder: Path) -> list[str]:
+    return DESCRIPTIONS if (folder / TOKENIZER).is_file() else DESCRIPTIONS + TOKENIZER_PARTS
+
+
+def checkpoint_files(path: Path) -> list[Path]:
+    """The files of a checkpoint folder, or the parts of a GGUF file."""
+    if path.is_dir():
+        files = [*(path / name for name in _descriptions_for(path)), *sorted(path.glob("*.safetensors"))]
+    else:
+        files = [Path(part) for part in gguf_parts(str(path))]
+    return [file for file in files if file.is_file()]
+
+
 @dataclass(frozen=True)
 class LocalSource:
     name: str  # the absolute path
@@ -38,11 +52,7 @@ class LocalSource:
         path = Path(self.name)
         if not path.exists():
             return None
-        if path.is_dir():
-            files = [*(path / name for name in DESCRIPTIONS), *sorted(path.glob("*.safetensors"))]
-        else:
-            files = [Path(part) for part in gguf_parts(self.name)]
-        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint_files(path)]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
 
     def fetch(self, _check: ConfigCheck | None = None) -> tuple[Path, str]:
@@ -82,7 +92,7 @@ class HubSource:
             raise ModelError(f"{self.name} has no {CONFIG}; for a GGUF file in it, write {self.name}:FILE.gguf")
         if check:
             check(read_config(folder))
-        folder = self._download(DESCRIPTIONS + weight_names(folder))
+        folder = self._download(_descriptions_for(folder) + weight_names(folder))
         return folder, folder.name
 
     def _download(self, files: list[str]) -> Path:

@@ -38,13 +38,15 @@ def locked(folder: Path, written_once: bool = False) -> Iterator[None]:
 
     A pack that is `written_once` needs no lock from then on, so none is left lying beside it.
     """
-    folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(_beside(folder, "lock"))
     try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
         logger().info("waiting for another import of this model")
         lock.acquire()
+    except OSError as error:
+        raise ModelError(f"cannot write in {folder.parent} ({error.strerror}); see NPU_FORWARD_HOME") from None
     try:
         for leftover in ("partial", "old"):  # of a writer that was killed
             shutil.rmtree(_beside(folder, leftover), ignore_errors=True)

@@ -11,7 +11,7 @@ from npu_forward.kernels.team import Team
 from npu_forward.kernels.vector.dots import FORM
 from npu_forward.kernels.xdna.system import Npu, find_npu
 from npu_forward.log import logger
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 from npu_forward.packs.names import KERNELS
 from npu_forward.packs.pack import Pack
 from npu_forward.paths import user_path
@@ -30,7 +30,7 @@ def projection_shapes(pack: Pack) -> dict[str, tuple[int, int]]:
 
 
 def open_launcher(pack: Pack, options: DeviceOptions, settings: Settings) -> Launcher:
-    team, found = Team(options.threads or physical_cores()), ""
+    team, found = Team(options.threads or usable_cores()), ""
     if options.backend in ("auto", "xdna"):
         try:
             return _open_npu_launcher(team, pack, options, settings)

@@ -7,10 +7,11 @@ from typing import Any
 from npu_forward.errors import InputError
 from npu_forward.kernels.team import Team
 from npu_forward.log import logger
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 from npu_forward.packs.checkpoint import Checkpoint
 from npu_forward.packs.checkpoint_folder import read_folder
 from npu_forward.packs.manifest import BUILT_IN, Calibration, Source
+from npu_forward.packs.provenance import write_provenance
 from npu_forward.packs.writer import PackWriter, writing
 from npu_forward.runtime.calibration.convert import convert_decoder
 from npu_forward.runtime.calibration.passages import CalibrationText
@@ -54,20 +55,21 @@ def _convert(
 
 
 def write_pack(
-    path: Path, name: str, revision: str, weights: str, text: CalibrationText, folder: Path, replaces: bool
+    path: Path, source: Source, content: str, weights: str, text: CalibrationText, folder: Path, replaces: bool
 ) -> None:
-    """`folder` must be locked."""
+    """`folder` must be locked. `content` is the digest of the checkpoint's files."""
     checkpoint = _read(path)
-    with writing(folder, replaces) as writer, closing(Team(physical_cores())) as team:
+    with writing(folder, replaces) as writer, closing(Team(usable_cores())) as team:
         calibration = _convert(checkpoint, writer, team, weights, text)
-        for file, content in checkpoint.texts.items():
-            writer.add_text(file, content)
+        for name, file_text in checkpoint.texts.items():
+            writer.add_text(name, file_text)
         writer.finish(
-            source=Source(name=name, revision=revision),
+            source=source,
             weights=weights,
             calibration=calibration,
             config=checkpoint.config,
             generation_config=checkpoint.generation_config,
             special_tokens=checkpoint.special_tokens,
         )
-    logger().info("imported", model=name, pack=str(folder))
+        write_provenance(writer.folder, content)
+    logger().info("imported", model=source.name, pack=str(folder))

@@ -13,7 +13,7 @@ from npu_forward.kernels.vector.dots import FORM
 from npu_forward.kernels.xdna import xrt
 from npu_forward.kernels.xdna.manifest import Tile, read_kernels
 from npu_forward.kernels.xdna.system import HEAP_BYTES, MEMLOCK_CURE, Npu, find_npu, memlock_limit
-from npu_forward.machine import physical_cores
+from npu_forward.machine import usable_cores
 from npu_forward.runtime.backends import open_npu
 
 _LEAST_MEMLOCK = 2 * HEAP_BYTES
@@ -39,7 +39,7 @@ def examine(folders: Sequence[Path], home: Path) -> Iterator[Finding]:
     for folder in folders:
         yield from _check_kernels(folder, home, can_launch)
     speed = "" if FORM == "avx512-vnni" else "; Ryzen AI chips have AVX-512 VNNI, which is faster"
-    yield Finding("cpu", "ok", f"{physical_cores()} cores, {FORM} kernels{speed}")
+    yield Finding("cpu", "ok", f"{usable_cores()} cores, {FORM} kernels{speed}")
 
 
 def check_device(npu: Npu | None) -> Iterator[Finding]:
@@ -110,7 +110,7 @@ def _check_kernels(folder: Path, home: Path, can_launch: bool) -> Iterator[Findi
     if not can_launch:
         yield Finding("launch", "skipped", "mend what failed above")
         return
-    team = Team(physical_cores())
+    team = Team(usable_cores())
     try:
         shapes: set[tuple[int, int]] = set(map(Tile.named, kernels.families[0].streams))
         streams = open_npu(team, folder, shapes, home, auto=False, remembers=False).verify()

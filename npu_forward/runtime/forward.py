@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from npu_forward.errors import InputError
@@ -15,7 +16,7 @@ from npu_forward.log import logger
 from npu_forward.machine import available_bytes
 from npu_forward.packs.pack import Pack
 from npu_forward.runtime.attention_layers import AttentionLayers, Chunk
-from npu_forward.runtime.cache_format import sealed_format
+from npu_forward.runtime.cache_format import check_keys_by_token, sealed_format
 from npu_forward.runtime.decoder_program import DecoderProgram
 from npu_forward.runtime.eviction import Eviction
 from npu_forward.runtime.families import describe
@@ -38,7 +39,11 @@ class ForwardPass:
         self._windows = decoder.windows
         shape = HeadShape.of(decoder.num_attention_heads, decoder.num_key_value_heads, decoder.head_dim)
         pool_bytes = options.kv_pool_mb * MEGABYTE if options.kv_pool_mb else available_bytes() / 2
+        if pool_bytes > (installed := psutil.virtual_memory().total):
+            raise InputError(f"kv_pool_mb is more than this machine's {installed // MEGABYTE} MB of memory")
         sealed_as = sealed_format(options, shape)
+        if sealed_as and sealed_as.keys.by_column:
+            check_keys_by_token(pack, decoder, bits=4 if sealed_as.keys.nibbles else 8)
         self.pool = PagePool(shape, int(pool_bytes // page_bytes(shape, sealed_as)), sealed_as)
         self.open_pool = PagePool(shape, _OPEN_POOL_BLOCKS * self.layers) if sealed_as else None
         self.eviction = self._eviction(options.kv_budget)

@@ -7,6 +7,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from npu_forward.errors import InputError, first_problem
 
+MOST_TOKENS = 1 << 30
+_MOST_MEGABYTES = 1 << 24
+_MOST_SHIFT = 1e6  # of a logit; far more than decides any choice, and far less than overflows
+_Shift = Annotated[float, Field(ge=-_MOST_SHIFT, le=_MOST_SHIFT)]
+
 
 class Options(BaseModel):
     model_config = ConfigDict(
@@ -35,21 +40,21 @@ class DeviceOptions(Options):
 
 
 class LoadOptions(DeviceOptions):
-    ctx_size: int | None = Field(default=None, ge=2)
+    ctx_size: int | None = Field(default=None, ge=2, le=MOST_TOKENS)
     """Tokens of prompt plus answer. Default: the model's. Memory is taken as it is used."""
     kv: Literal["16bit", "u8", "i8", "u4"] = "16bit"
     """Format of the KV cache. The smaller ones change the answer slightly."""
     kv_keys: Literal["channel", "token"] | None = None
     """How a quantised cache groups its keys. Default: by channel, and by token for i8."""
-    kv_group: int | None = Field(default=None, ge=0)
+    kv_group: int | None = Field(default=None, ge=0, le=MOST_TOKENS)
     """How many channels of a token share a range in a quantised cache. Default: 32. 0 is a whole head."""
-    kv_budget: int | None = Field(default=None, ge=192)
+    kv_budget: int | None = Field(default=None, ge=192, le=MOST_TOKENS)
     """Keep about this many tokens per sequence, evicting the least attended. Changes the answer."""
     sparse_prefill: float | None = Field(default=None, gt=0, le=1)
     """Attend only to the blocks that hold this share of the estimated attention. Changes the answer."""
-    kv_pool_mb: float | None = Field(default=None, gt=0)
+    kv_pool_mb: float | None = Field(default=None, gt=0, le=_MOST_MEGABYTES)
     """Limit on the KV cache of all requests. Default: half of the available memory."""
-    prefix_cache_mb: float | None = Field(default=None, ge=0)
+    prefix_cache_mb: float | None = Field(default=None, ge=0, le=_MOST_MEGABYTES)
     """How much of the pool may keep earlier prompts for reuse. Default: a quarter. 0 turns it off."""
     speculate: Literal["auto", "off"] = "auto"
     """Verify guessed tokens in a launch's spare rows. Never changes the output."""
@@ -82,15 +87,15 @@ class GenerationOptions(Options):
     """Sample from the likeliest tokens that add up to this probability."""
     min_p: float = Field(default=0, ge=0, le=1)
     """Drop tokens less likely than this share of the likeliest."""
-    repetition_penalty: float = Field(default=1, gt=0)
+    repetition_penalty: float = Field(default=1, ge=1 / _MOST_SHIFT, le=_MOST_SHIFT)
     """Divides the logits of tokens in the prompt or the answer. 1 is off."""
-    presence_penalty: float = 0
+    presence_penalty: _Shift = 0
     """Subtracted from the logits of tokens in the answer."""
-    frequency_penalty: float = 0
+    frequency_penalty: _Shift = 0
     """Subtracted once for each time that a token is in the answer."""
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, _Shift] = {}
     """Added to the logits of these token ids."""
-    seed: int | None = None
+    seed: int | None = Field(default=None, ge=-(2**127), lt=2**128)
     """Makes sampling repeatable."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
     """End the answer before this text."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from npu_forward.kernels.xdna.files import write_whole
+from npu_forward.files import write_whole
 from npu_forward.scheduler.costs import CostBook
 
 _MAX_AGE_SECONDS = 30 * 24 * 3600

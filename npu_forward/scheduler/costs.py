@@ -43,6 +43,14 @@ class Estimate:
     ms: Amount = 0.0
     when: Amount = 0.0
     samples: list[Amount] = field(default_factory=list)
+    fastest: Amount = 0.0  # the least time for each row that was ever measured, or 0
+
+    def assume_faster(self, factor: float) -> None:
+        """Lower the cost without a measurement, but never below the fastest one that there has been."""
+        if self.fastest and self.ms:
+            factor = min(max(factor, self.fastest * self.rows / self.ms), 1.0)
+            self.ms *= factor
+            self.samples = [sample * factor for sample in self.samples]
 
     def average_in(self, rows: int, ms: float) -> None:
         """An exponential moving average, which starts from the median of three so that a start-up does not count."""
@@ -73,6 +81,8 @@ class LaunchCosts:
     def record(self, route: int, rows: int, ms: float, now: float = 0.0) -> None:
         fills, fill = self.routes.setdefault(route, {}), self._fill(route, rows)
         estimate = fills.get(fill)
+        per_row = self._per_row(route, rows, ms)
+        fastest = min(estimate.fastest or per_row, per_row) if estimate else per_row
         if route > self.narrow_width:
             estimate = estimate or Estimate(route)
             estimate.keep_least(ms)
@@ -80,7 +90,7 @@ class LaunchCosts:
             if estimate is None or now - estimate.when > STALE_MS:
                 estimate = Estimate(rows)
             estimate.average_in(rows, ms)
-        estimate.when = now
+        estimate.when, estimate.fastest = now, fastest
         fills[fill] = estimate
 
     def cost(self, route: int, rows: int, typical: bool = False) -> float | None:
@@ -107,10 +117,17 @@ class LaunchCosts:
         expected = estimate.ms if route != CPU else estimate.ms * min(rows / estimate.rows, 1)
         return ms / expected if ms < _CLEAR_FALL * expected else 1.0
 
+    def beats_its_record(self, route: int, rows: int, ms: float) -> bool:
+        """Whether a sample is clearly faster than any before it of this fill, which must have been measured."""
+        return self._per_row(route, rows, ms) < _CLEAR_FALL * self.routes[route][self._fill(route, rows)].fastest
+
     def age(self, route: int, rows: int, now: float) -> float:
         """Time since a launch of this fill was measured. One that never was is older than any other."""
         estimate = self.routes.get(route, {}).get(self._fill(route, rows))
         return now - estimate.when if estimate else now + 2 * STALE_MS
+
+    def _per_row(self, route: int, rows: int, ms: float) -> float:
+        return ms / (route if route > self.narrow_width else rows)  # a wide launch pays for all of its rows
 
     def _fill(self, route: int, rows: int) -> int:
         return route if route > self.narrow_width or rows == route else 1 << (rows.bit_length() - 1)
@@ -146,12 +163,20 @@ class CostBook:
         return shape.megabytes * (median_low(self.uploads) if self.uploads else _GUESSED_UPLOAD_MS_PER_MB)
 
     def record(self, costs: LaunchCosts, route: int, rows: int, ms: float) -> None:
-        """A route that has become much faster for one shape has for all, and would else be found out one by one."""
+        """When one shape gets much faster on a route, assume that the others did too.
+
+        If it is back to a speed that it has had before, so are they. If it has never been this fast, nothing that was
+        measured says how fast they are, so their old costs are dropped and they are measured again.
+        """
         if (factor := costs.fall(route, rows, ms, self.now)) < 1:
+            is_new_speed = costs.beats_its_record(route, rows, ms)
             for each in self.shapes.values():
-                for estimate in each.routes.get(route, {}).values():
-                    if self.now - estimate.when > STALE_MS:
-                        estimate.ms, estimate.samples = estimate.ms * factor, [old * factor for old in estimate.samples]
+                fills = each.routes.get(route, {})
+                for fill in [fill for fill, estimate in fills.items() if self.now - estimate.when > STALE_MS]:
+                    if is_new_speed:
+                        del fills[fill]
+                    else:
+                        fills[fill].assume_faster(factor)
         costs.record(route, rows, ms, self.now)
 
     def record_switch(self, ms: float) -> None:

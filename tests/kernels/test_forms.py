@@ -36,7 +36,8 @@ def test_form_passes_the_same_tests(form, tests):
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
     folder = Path(__file__).parents[1]
-    arguments = ["-q", "-x", "-p", "no:cacheprovider", "--ignore", __file__, *(str(folder / test) for test in tests)]
+    arguments = ["-q", "-x", "-n0", "-p", "no:cacheprovider", "--ignore", __file__]
+    arguments += [str(folder / test) for test in tests]
     done = subprocess.run([sys.executable, "-c", script, *arguments], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -4,9 +4,11 @@ import threading
 import numpy as np
 import pytest
 
+from npu_forward.kernels import team as team_module
 from npu_forward.kernels.compiler import compiled
 from npu_forward.kernels.program import Program, Step, count
 from npu_forward.kernels.team import Team
+from npu_forward.kernels.vector.atomics import fetch_add, read, yield_core
 
 
 @compiled
@@ -45,11 +47,48 @@ def test_closing_ends_the_helpers():
     assert not any(thread.is_alive() for thread in helpers)
 
 
+@compiled
+def meet(task, _scratch, arrived, met):
+    """Each of two tasks waits a while for the other, so they meet only on two threads."""
+    fetch_add(arrived, 1)
+    for _ in range(2_000_000):
+        if read(arrived) == 2:
+            met[task] = 1
+            return
+        yield_core()
+
+
+def two_threads_take_part(team):
+    met = np.zeros(2, np.int64)
+    team.run_steps(Step(meet, count(), met, times=2))
+    return met.all()
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_team_works_after_a_fork(team):
-    cells, program = chain(5)
-    team.run(chain(5)[1])
+def test_a_team_has_helpers_again_after_a_fork(team):
+    assert two_threads_take_part(team) and not two_threads_take_part(Team(1))
     if not (child := os.fork()):
-        team.run(program)
-        os._exit(int((cells[-1] != 5).any()))
+        os._exit(0 if two_threads_take_part(team) else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@compiled
+def set_count(_task, _scratch, cell, value):
+    cell[0] = value
+
+
+@compiled
+def tally(task, _scratch, runs):
+    fetch_add(runs + task, 1)
+
+
+def test_a_late_thread_sees_the_count_that_the_step_had():
+    team, tasks, runs = Team(1), count(2), np.zeros(8, np.int64)
+    team.run_steps(*(steps := [Step(tally, runs, over=tasks), Step(set_count, tasks, 8)]))
+    # A helper that arrives only now finds the counters of the finished walk, and a count that has grown.
+    program = Program(steps)
+    team._board.state[team_module._RECORDS] = program.address
+    late = threading.Thread(target=team_module._Member(Step(team_module._walk, team._board), 0), daemon=True)
+    late.start()
+    late.join(60)
+    assert runs.tolist() == [1, 1, 0, 0, 0, 0, 0, 0] and not late.is_alive()

@@ -89,6 +89,12 @@ def test_a_rope_factor_without_a_type_is_linear(tmp_path, key):
     assert (rope.rope_type, rope.factor) == ("linear", 4)
 
 
+def test_attn_factor_multiplies_yarn_s_own_factor_as_in_llama_cpp(tmp_path):
+    keys = STRETCHED | {"{}.rope.scaling.factor": 4.0, "{}.rope.scaling.attn_factor": 0.8782488562869419}
+    rope = describe(read_gguf(*write_gguf(tmp_path / "tiny.gguf", "qwen3", keys=keys)).config).rope(0)
+    assert rope.magnitude == pytest.approx(1.0)  # DeepSeek-R1-0528-Qwen3's value, chosen to cancel YaRN's
+
+
 def test_a_split_file_gives_the_same_pack_from_any_part(tmp_path):
     parts = write_gguf(tmp_path / "split.gguf", split=10)
     assert checksums(parts[-1]) == checksums(*write_gguf(tmp_path / "whole.gguf"))

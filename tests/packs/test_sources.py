@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -152,3 +155,10 @@ def test_a_missing_path_is_not_looked_for_on_the_hub(hub, name):
     with pytest.raises(ModelError, match="does not exist"):
         open_pack(name)
     assert not hub.requests
+
+
+def test_the_hub_s_client_can_be_made_behind_a_socks_proxy():
+    script = "import huggingface_hub; huggingface_hub.get_session()"  # it connects to nothing
+    proxied = os.environ | {"ALL_PROXY": "socks5://127.0.0.1:1080"}
+    done = subprocess.run([sys.executable, "-c", script], env=proxied, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -5,6 +5,7 @@
  *
  *   RIG_DEVICE=npu1|npu2      4 columns and 6 contexts, or 8 and 16
  *   RIG_CONTEXTS_TAKEN=N      contexts that other processes hold
+ *   RIG_WAIT=syncobj|command  how XRT waits: on a sync object, as with real drivers (default), or by WAIT_CMD
  *   RIG_MEMLOCK_MB=N          the memlock limit; unlimited if unset
  *   RIG_FAULT=KIND:AFTER:N    after AFTER launches, the next N suffer KIND (see `fault_names`); without N, all do
  */
@@ -23,15 +24,16 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { PAGE = 4096, MAX_BUFFERS = 1 << 14, MAX_CONTEXTS = 16, HEAP_ADDRESS = 0x4000000 };
 enum { COMPLETED = 4, ERROR = 5, TIMED_OUT = 8 }; /* ert_cmd_state */
 enum { MAX_REPEAT = 64, MAX_STRIDE = 4 << 20, MAX_WAIT_MS = 50, SLOW_WAITS = 3 };
 
-enum fault { NONE, FAILS, WATCHDOG, HANGS, SLOW, WRONG, INTERRUPT, NO_CONTEXTS, NO_MEMLOCK, FAULTS };
+enum fault { NONE, FAILS, WATCHDOG, HANGS, SLOW, WRONG, INTERRUPT, NO_CONTEXTS, NO_MEMLOCK, REFUSED, FAULTS };
 static const char *fault_names[FAULTS] = {"",      "error",     "timeout",  "hang",   "slow",
-                                          "wrong", "interrupt", "contexts", "memlock"};
+                                          "wrong", "interrupt", "contexts", "memlock", "refused"};
 
 struct design { uint32_t core_rows, columns, m, k, n; };
 struct stream { struct design design; uint32_t rows, inputs, outputs; };
@@ -165,6 +167,7 @@ static int execute(struct amdxdna_drm_exec_cmd *command) {
   enum fault fault = due_fault();
   plan.launches++;
   if (fault != NONE && fault != NO_MEMLOCK) announce(fault);
+  if (fault == REFUSED) return fail(EIO);
   context->running = (struct packet *)buffers[command->cmd_handles].host;
   context->outcome = fault == FAILS || fault == NO_CONTEXTS ? ERROR
                      : fault == WATCHDOG                    ? TIMED_OUT
@@ -178,19 +181,30 @@ static int execute(struct amdxdna_drm_exec_cmd *command) {
 }
 
 /* A wait takes a hundredth of its time, so that a hang does not hold up the tests. */
-static int wait_for(struct amdxdna_drm_wait_cmd *wait) {
-  struct context *context = contexts + wait->hwctx;
-  forbid(wait->timeout == 0 || wait->timeout > MAX_WAIT_MS, "a wait that could hold the GIL for over 50 ms");
+static int wait_for(struct context *context, int64_t timeout_ms) {
+  forbid(timeout_ms > MAX_WAIT_MS, "a wait that could hold the GIL for over 50 ms");
   if (!context->running) return 0;
   if (context->interrupts) {
     context->interrupts = false;
     raise(SIGINT);
     return fail(EINTR);
   }
-  usleep(wait->timeout * 10);
+  usleep(timeout_ms > 0 ? timeout_ms * 10 : 0);
   if (context->waits_left < 0 || --context->waits_left > 0) return fail(ETIME);
   finish(context);
   return 0;
+}
+
+static int wait_by_command(struct amdxdna_drm_wait_cmd *wait) {
+  return wait_for(contexts + wait->hwctx, wait->timeout ?: INT64_MAX);
+}
+
+/* A context's sync object has the context's own handle. The deadline is on the monotonic clock. */
+static int wait_by_syncobj(struct drm_syncobj_timeline_wait *wait) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  int64_t left = wait->timeout_nsec - (now.tv_sec * 1000000000ll + now.tv_nsec);
+  return wait_for(contexts + *(uint32_t *)wait->handles, left / 1000000);
 }
 
 static int create_context(struct amdxdna_drm_create_hwctx *request) {
@@ -199,7 +213,8 @@ static int create_context(struct amdxdna_drm_create_hwctx *request) {
     if (!contexts[slot].open) {
       contexts[slot] = (struct context){.open = true};
       request->handle = slot;
-      request->syncobj_handle = AMDXDNA_INVALID_FENCE_HANDLE;
+      bool by_command = getenv("RIG_WAIT") && !strcmp(getenv("RIG_WAIT"), "command");
+      request->syncobj_handle = by_command ? AMDXDNA_INVALID_FENCE_HANDLE : slot;
       return 0;
     }
   return fail(EINVAL);
@@ -288,6 +303,8 @@ int ioctl(int fd, unsigned long request, ...) {
   va_end(arguments);
   if (_IOC_TYPE(request) != DRM_IOCTL_BASE || !is_node(fd)) return syscall(SYS_ioctl, fd, request, argument);
   if (request == DRM_IOCTL_GEM_CLOSE) return close_buffer(buffers + ((struct drm_gem_close *)argument)->handle);
+  if (request == DRM_IOCTL_SYNCOBJ_TIMELINE_WAIT) return wait_by_syncobj(argument);
+  if (request == DRM_IOCTL_SYNCOBJ_DESTROY) return 0;
   switch (_IOC_NR(request) - DRM_COMMAND_BASE) {
   case DRM_AMDXDNA_CREATE_HWCTX: return create_context(argument);
   case DRM_AMDXDNA_DESTROY_HWCTX: contexts[((struct amdxdna_drm_destroy_hwctx *)argument)->handle].open = false; return 0;
@@ -297,7 +314,7 @@ int ioctl(int fd, unsigned long request, ...) {
   case DRM_AMDXDNA_SYNC_BO: return sync_buffer(argument);
   case DRM_AMDXDNA_EXEC_CMD: return execute(argument);
   case DRM_AMDXDNA_GET_INFO: return describe_device(argument);
-  case DRM_AMDXDNA_WAIT_CMD: return wait_for(argument);
+  case DRM_AMDXDNA_WAIT_CMD: return wait_by_command(argument);
   default: return fail(EOPNOTSUPP);
   }
 }

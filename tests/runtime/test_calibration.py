@@ -43,7 +43,7 @@ def test_import_gives_the_same_bytes_on_any_number_of_cores(tmp_path, monkeypatc
     (tmp_path / "text").write_text(TEXT)
     for cores in (1, 3):
         for module in (conversion, matrices):
-            monkeypatch.setattr(module, "physical_cores", lambda cores=cores: cores)
+            monkeypatch.setattr(module, "usable_cores", lambda cores=cores: cores)
         found.append(checksums(model, weights=weights, calibration=tmp_path / "text"))
     assert found[0] == found[1]
 

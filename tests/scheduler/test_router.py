@@ -169,3 +169,17 @@ def test_on_a_virtual_clock_the_total_is_near_the_best_before_and_after_a_change
 @pytest.mark.parametrize("policy", ["wide", "rule"])
 def test_the_simpler_policies_are_not_near_the_best(policy):
     assert Simulation(Machine(2.7, 2.5, "faster for few rows"), policy).excess(measured=150) > 0.05
+
+
+@pytest.mark.parametrize("policy", ["router", "rule"])
+@pytest.mark.parametrize("burst_ms", [700, 3000, 9000])
+def test_under_a_load_that_comes_and_goes_estimates_stay_near_what_launches_take(policy, burst_ms):
+    simulation = Simulation(Machine(2.7, 0.0, "faster for few rows", burst_ms=burst_ms), policy)
+    simulation.excess(warm_up=0, measured=600)
+    ratios = [
+        estimate.ms / simulation.machine.cost(shape, route, estimate.rows)
+        for shape, costs in simulation.router.book.shapes.items()
+        for route, fills in costs.routes.items()
+        for estimate in fills.values()
+    ]
+    assert min(ratios) > 0.4  # noise alone can make a launch a third faster

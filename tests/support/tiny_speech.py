@@ -89,11 +89,10 @@ def write_audio(path, seconds=2.0, *, rate=16_000, layout="mono", codec=None, sa
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec or container.default_audio_codec, rate, layout=layout)
         container.start_encoding()
-        if len(samples):
-            frame = av.AudioFrame.from_ndarray(
-                np.tile(samples, (av.AudioLayout(layout).nb_channels, 1)), "fltp", layout
-            )
-            frame.rate = rate
+        channels = np.tile(samples, (av.AudioLayout(layout).nb_channels, 1))
+        for first in range(0, len(samples), 4096):
+            frame = av.AudioFrame.from_ndarray(channels[:, first : first + 4096].copy(), "fltp", layout)
+            frame.rate, frame.pts = rate, first
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return path

@@ -20,6 +20,7 @@ from npu_forward.kernels.compiler import Pointer, compiled
 from npu_forward.kernels.vector.memory import address_of, pointer_to
 
 BLOCK = 32
+MAX_HEAD_SIZE, MAX_GROUP = 512, 128  # a thread's scratch holds the work of this many queries of this size
 CHANNELS = 32
 PAIRS, ROW = 16, 64
 SQUARE = PAIRS * ROW

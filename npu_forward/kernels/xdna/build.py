@@ -7,8 +7,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from npu_forward.errors import ModelError
+from npu_forward.files import write_whole
 from npu_forward.kernels.buffers import round_up
-from npu_forward.kernels.xdna.files import write_whole
 from npu_forward.kernels.xdna.manifest import MANIFEST, Family, File, Limits, Manifest, Tile, digest, read_kernels
 from npu_forward.kernels.xdna.system import Generation
 from npu_forward.kernels.xdna.toolchain import COLUMNS, CORE_INPUTS, CORE_OUTPUTS, CORE_ROWS, Design

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import LaunchError
+from npu_forward.files import write_whole
 from npu_forward.kernels.gemm import Launch, RowGroups
 from npu_forward.kernels.team import Team
 from npu_forward.kernels.weights import Weights, tiled
-from npu_forward.kernels.xdna.files import write_whole
 from npu_forward.kernels.xdna.manifest import Family, Tile, digest
 
 Multiply = Callable[[NDArray[np.int8], NDArray[np.int8]], NDArray[np.int32]]  # activations, (outputs, inputs)

@@ -28,6 +28,8 @@ _CURES = {
     f"err=-{errno.EAGAIN})": f"the memlock limit is used up; {MEMLOCK_CURE}",
     "CREATE_HWCTX": "the NPU has no hardware context left; close other programs that use it",
 }
+# What `wait` raises of a sound run: after a signal, and when its time is up on the sync object that real drivers give.
+_STILL_RUNNING = (f"err=-{errno.EINTR})", "unexpected command state")
 _SEARCHED = ("usr/lib/python3*/*-packages", "usr/lib*/python3*/site-packages", "opt/xilinx/xrt/python")
 
 
@@ -166,7 +168,11 @@ class Stream:
         try:
             self._run.set_arg(_WEIGHTS, weights.handle)
             ctypes.pythonapi.Py_IncRef(in_flight)
-            self._run.start()
+            try:
+                self._run.start()
+            except RuntimeError:  # the driver did not take it
+                ctypes.pythonapi.Py_DecRef(in_flight)
+                raise
             try:
                 state = self._wait()
             except KeyboardInterrupt:
@@ -190,7 +196,7 @@ class Stream:
             try:
                 state = self._run.wait(WAIT_MS)
             except RuntimeError as error:
-                if f"err=-{errno.EINTR})" not in str(error):
+                if not any(fragment in str(error) for fragment in _STILL_RUNNING):
                     raise
                 continue
             # `wait` says TIMEOUT of a run that is still going too; `state` only of one that the driver killed.

@@ -1,5 +1,6 @@
 """A GGUF file's keys, as the config.json that they came from."""
 
+import math
 from typing import Any
 
 from npu_forward.errors import ModelError
@@ -41,7 +42,7 @@ _ROPE_KEYS = {
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
     "rope.scale_linear": "factor",
-    "rope.scaling.attn_factor": "attention_factor",
+    "rope.scaling.attn_factor": "attn_factor",
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
@@ -103,11 +104,23 @@ def config_of(
 def _rope_scaling(architecture: str, own: dict[str, Any], factors: dict[str, list[float]]) -> dict[str, Any]:
     rope = {name: own[key] for key, name in _ROPE_KEYS.items() if key in own}
     each, short, long = map(factors.get, ROPE_TENSORS)
+    # llama.cpp multiplies the cosines and sines by attn_factor. With YaRN, that comes on top of YaRN's own factor.
+    magnitude = rope.pop("attn_factor", None)
     if each:  # Llama 3's scaling, as a divisor for each frequency
-        return {"rope_type": "longrope", "short_factor": each, "long_factor": each, "attention_factor": 1}
+        return {"rope_type": "longrope", "short_factor": each, "long_factor": each, "attention_factor": magnitude or 1}
     if short or long:
-        return rope | {"rope_type": "longrope", "short_factor": short, "long_factor": long}
-    if rope.setdefault("rope_type", "linear" if rope.get("factor") else "none") == "none":
+        return rope | {
+            "rope_type": "longrope",
+            "short_factor": short,
+            "long_factor": long,
+            "attention_factor": magnitude,
+        }
+    rope_type = rope.setdefault("rope_type", "linear" if rope.get("factor") else "none")
+    if magnitude and rope_type == "yarn":
+        rope["attention_factor"] = magnitude * (1 + 0.1 * math.log(max(rope.get("factor", 1), 1)))
+    elif magnitude not in (None, 1):
+        raise ModelError(f"the GGUF key {architecture}.rope.scaling.attn_factor needs YaRN or LongRoPE")
+    if rope_type == "none":
         return {"rope_type": "default"}
     if architecture == "gpt-oss":  # older files leave it out
         rope.setdefault("truncate", False)

@@ -3,38 +3,11 @@
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
 from npu_forward.errors import ModelError
+from npu_forward.packs.byte_level import SPLITS, START_BY_DEFAULT, byte_level
 
-# The file only names how text is cut into words. These are the patterns of the models' own tokenizers.
-_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _plain_words(digits: str) -> str:
-    return "|".join([_SUFFIX, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
-
-
-def _cased_words(suffix: str, digits: str) -> str:
-    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}", f"{_LEAD}{_UPPER}+{_LOWER}*{suffix}"]
-    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
-
-
-_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3")
-_QWEN = ("qwen2", "deepseek-r1-qwen")
-_SPLITS = {
-    "gpt-2": [_GPT2],
-    "tekken": [_cased_words("", r"\p{N}")],
-    "gpt-4o": [_cased_words(f"{_SUFFIX}?", r"\p{N}{1,3}")],
-    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact", "starcoder")},
-    **{name: [_plain_words(r"\p{N}{1,3}")] for name in (*_LLAMA3, "dbrx", "smaug-bpe")},
-    **{name: [_plain_words(r"\p{N}")] for name in _QWEN},
-}
-_TAKE_WHOLE_WORDS = (*_LLAMA3, "tekken", "gpt-4o")
-_START_BY_DEFAULT = (*_LLAMA3, "tekken")
 _SPACE = "▁"
 
 
@@ -58,16 +31,17 @@ class Vocabulary:
         kind, splitting = self._keys.get("model"), self._keys.get("pre")
         if kind not in ("gpt2", "llama"):
             raise ModelError(f"the GGUF tokenizer model {kind!r} is not supported")
-        if kind == "gpt2" and splitting not in _SPLITS:
-            raise ModelError(f"the GGUF pre-tokenizer {splitting!r} is not supported; these are: {', '.join(_SPLITS)}")
+        if kind == "gpt2" and splitting not in SPLITS:
+            raise ModelError(f"the GGUF pre-tokenizer {splitting!r} is not supported; these are: {', '.join(SPLITS)}")
         try:
-            tokenizer = self._byte_level(str(splitting)) if kind == "gpt2" else self._sentencepiece()
+            merges = self._keys.get("merges", ())
+            tokenizer = byte_level(self._ids, merges, str(splitting)) if kind == "gpt2" else self._sentencepiece()
             tokenizer.compile()  # which is where the library checks it
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise ModelError(f"the GGUF file's vocabulary is not valid: {error}") from None
         tokenizer.add_tokens(self._added_tokens(strips=self._is_phi3 and kind == "llama"))
         start = self._id("bos")
-        if start is not None and self._keys.get("add_bos_token", kind == "llama" or splitting in _START_BY_DEFAULT):
+        if start is not None and self._keys.get("add_bos_token", kind == "llama" or splitting in START_BY_DEFAULT):
             tokenizer.post_processor = processors.TemplateProcessing([{"ids": [start]}, {"seq": "A"}])
         return tokenizer.to_str()
 
@@ -84,16 +58,6 @@ class Vocabulary:
             for token, kind in zip(self.tokens, self._keys.get("token_type", ()), strict=False)
             if kind in is_special
         ]
-
-    def _byte_level(self, splitting: str) -> Tokenizer:
-        merges = [tuple(merge.split(" ", 1)) for merge in self._keys.get("merges", ())]
-        takes_whole_words = splitting in _TAKE_WHOLE_WORDS
-        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=takes_whole_words, byte_level=True))
-        if splitting in _QWEN:
-            tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[splitting]]
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
-        return tokenizer
 
     def _sentencepiece(self) -> Tokenizer:
         """SentencePiece joins the two neighbours that make the best-scored piece, which a list of merges can say."""

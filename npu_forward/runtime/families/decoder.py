@@ -6,9 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from npu_forward.kernels.attention.pages import MAX_GROUP, MAX_HEAD_SIZE
+from npu_forward.kernels.weights import MAX_INPUTS
 from npu_forward.runtime.families.rope import Rope
+from npu_forward.runtime.options import MOST_TOKENS
 
 _Count = Annotated[int, Field(gt=0, le=4096)]
+_Width = Annotated[int, Field(gt=0, le=MAX_INPUTS)]
 
 
 def _rope_parameters(config: dict[str, Any], kind: str) -> Any:
@@ -37,14 +41,14 @@ def _rope_parameters(config: dict[str, Any], kind: str) -> Any:
 
 
 class Decoder(BaseModel, frozen=True, allow_inf_nan=False):
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
+    hidden_size: _Width
+    intermediate_size: _Width
     num_hidden_layers: _Count
     num_attention_heads: _Count
     num_key_value_heads: _Count
-    head_dim: _Count
-    vocab_size: PositiveInt
-    max_position_embeddings: PositiveInt = 2048
+    head_dim: Annotated[int, Field(gt=0, le=MAX_HEAD_SIZE)]
+    vocab_size: Annotated[int, Field(gt=0, le=1 << 20)]
+    max_position_embeddings: Annotated[int, Field(gt=0, le=MOST_TOKENS)] = 2048
     tie_word_embeddings: bool = False
 
     rms_norm_eps: PositiveFloat = 1e-6
@@ -80,7 +84,7 @@ class Decoder(BaseModel, frozen=True, allow_inf_nan=False):
 
     num_experts: int = Field(0, ge=0, le=4096, validation_alias=AliasChoices("num_local_experts", "num_experts"))
     num_experts_per_tok: _Count = 1
-    moe_intermediate_size: PositiveInt | None = None
+    moe_intermediate_size: _Width | None = None
     norm_topk_prob: bool = True  # whether the chosen experts' weights add up to 1
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] = ()
@@ -105,6 +109,10 @@ class Decoder(BaseModel, frozen=True, allow_inf_nan=False):
     def _check(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_key_value_heads must divide num_attention_heads")
+        if self.num_attention_heads > MAX_GROUP * self.num_key_value_heads:
+            raise ValueError(f"num_attention_heads may be at most {MAX_GROUP} times num_key_value_heads")
+        if self.num_attention_heads * self.head_dim > MAX_INPUTS:
+            raise ValueError(f"num_attention_heads times head_dim may be at most {MAX_INPUTS}")
         if self.rope_parameters.partial_rotary_factor != 1 and not self.partial_rotary:
             raise ValueError("this architecture has no partial_rotary_factor")
         if len(self.layer_types) not in (0, self.num_hidden_layers):

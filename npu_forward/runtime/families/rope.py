@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
+from npu_forward.runtime.options import MOST_TOKENS
+
 RopeType = Literal["default", "linear", "llama3", "yarn", "longrope"]
 _REQUIRED = {
     "linear": ("factor",),
@@ -20,7 +22,7 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
 
     head_dim: int
     max_position_embeddings: int
-    original_max_position_embeddings: Annotated[int, Field(gt=1)]
+    original_max_position_embeddings: Annotated[int, Field(gt=1, le=MOST_TOKENS)]
     rope_type: RopeType = "default"
     rope_theta: Annotated[float, Field(gt=1)]
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1
@@ -57,7 +59,7 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
     def longest_context(self) -> int:
         """Qwen's recipe adds YaRN to a config and leaves its length as it was."""
         stretched = int(self.original_max_position_embeddings * self._stretch) if self.rope_type == "yarn" else 0
-        return max(self.max_position_embeddings, stretched)
+        return max(self.max_position_embeddings, min(stretched, MOST_TOKENS))
 
     def frequencies(self, context: int) -> NDArray[np.float64]:
         """Radians per position.

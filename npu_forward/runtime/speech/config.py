@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
 
 from npu_forward.errors import ModelError, first_problem
+from npu_forward.kernels.attention.pages import MAX_HEAD_SIZE
 from npu_forward.kernels.weights import PANEL
 
 SAMPLE_RATE = 16_000
@@ -39,6 +40,8 @@ class Whisper(BaseModel, frozen=True):
     def _check_heads(self) -> Self:
         if self.encoder_attention_heads != self.decoder_attention_heads or self.d_model % self.heads:
             raise ValueError("encoder_attention_heads must equal decoder_attention_heads, and divide d_model")
+        if self.head_size > MAX_HEAD_SIZE:
+            raise ValueError(f"d_model may be at most {MAX_HEAD_SIZE} times encoder_attention_heads")
         return self
 
     @property

@@ -21,6 +21,10 @@ _NOTHING = -10  # levels are log10 of power
 _RANGE = 8  # below the recording's peak, that features keep
 _AUDIBLE = -6.5  # 16-bit dither peaks near -7, and speech at full scale near 1.5
 _BYTES_IN_MEMORY = 16 << 20
+_LONG_PAUSE = FRAME_RATE  # frames; the model cannot put a window's first timestamp later than this
+_RUN_UP = FRAME_RATE // 5  # frames that are kept before a sound, for its soft beginning
+_SMOOTHED_FRAMES = 10
+_ABOVE_BACKGROUND = 0.6  # 6 dB
 
 
 def mel_filters(bins: int) -> Floats:
@@ -41,14 +45,30 @@ def _bands(bins: int) -> tuple[NDArray[np.intp], Floats]:
     return frequencies.T, np.take_along_axis(filters, frequencies, axis=1).T
 
 
-def _levels(samples: Floats, bins: int) -> Floats:
-    """Of every whole frame. No BLAS, whose sums would depend on its threads."""
+def _power(samples: Floats) -> Floats:
     spectra = np.fft.rfft(sliding_window_view(samples, _SPAN)[::_HOP] * _HANN)
-    power = np.ascontiguousarray((np.square(spectra.real) + np.square(spectra.imag)).T)
+    return np.asarray(np.square(spectra.real) + np.square(spectra.imag))
+
+
+def _levels(channels: Floats, bins: int) -> Floats:
+    """Of every whole frame. No BLAS, whose sums would depend on its threads.
+
+    Each frequency is taken from the channel where it is strongest. Adding the channels up would cancel a voice that
+    two of them carry in opposite phase, and quieten one that only one of many has.
+    """
+    power = np.ascontiguousarray(functools.reduce(np.maximum, map(_power, channels)).T)
     mel = sum(power[frequencies] * weights[:, None] for frequencies, weights in zip(*_bands(bins), strict=True))
     with np.errstate(divide="ignore"):
         levels: Floats = np.maximum(np.log10(mel), _NOTHING).T
     return levels
+
+
+def _joined(earlier: Floats, later: Floats) -> Floats:
+    """Along time. The one with fewer channels gets silent ones."""
+    joined = np.zeros((max(len(earlier), len(later)), earlier.shape[1] + later.shape[1]), np.float32)
+    joined[: len(earlier), : earlier.shape[1]] = earlier
+    joined[: len(later), earlier.shape[1] :] = later
+    return joined
 
 
 class Spectrogram:
@@ -70,19 +90,34 @@ class Spectrogram:
         return self.samples // _HOP
 
     def fill(self, chunks: Iterable[Floats]) -> None:
-        waiting, has_started = np.empty(0, np.float32), False
-        for chunk in itertools.chain(chunks, [np.zeros(_SPAN, np.float32)]):
-            self.samples += len(chunk)
-            waiting = np.concatenate([waiting, chunk])
-            if len(waiting) < _SPAN:
+        """Each chunk is (channels, samples), and the number of channels may change."""
+        waiting, has_started = np.empty((1, 0), np.float32), False
+        for chunk in itertools.chain(chunks, [np.zeros((1, _SPAN), np.float32)]):
+            self.samples += chunk.shape[1]
+            waiting = _joined(waiting, chunk)
+            if waiting.shape[1] < _SPAN:
                 continue
             if not has_started:
-                waiting, has_started = np.pad(waiting, (_SPAN // 2, 0), "reflect"), True
+                waiting, has_started = np.pad(waiting, ((0, 0), (_SPAN // 2, 0)), "reflect"), True
             levels = _levels(waiting, self._bins)
             self._peak = max(self._peak, levels.max())
             self._file.write(levels.tobytes())
-            waiting = waiting[len(levels) * _HOP :]
+            waiting = waiting[:, len(levels) * _HOP :]
         self.samples -= _SPAN
+
+    def after_pause(self, first: int, end: int) -> int:
+        """A frame just before the sound starts, if frames `first` to `end` open with a long pause. Else `first`."""
+        frames = min(end, self.frames) - first
+        if frames <= _LONG_PAUSE:
+            return first
+        power = np.power(10, self._read(first, frames)).sum(axis=1)
+        loudness = np.log10(sliding_window_view(power, _SMOOTHED_FRAMES).mean(axis=1))
+        background = max(np.median(loudness[:_LONG_PAUSE]), _AUDIBLE)
+        if loudness.max() < background + 2 * _ABOVE_BACKGROUND:
+            return first
+        onset = int(np.argmax(loudness > background + _ABOVE_BACKGROUND))
+        is_steady = np.ptp(np.maximum(loudness[:_LONG_PAUSE], _AUDIBLE)) < 2 * _ABOVE_BACKGROUND  # speech never is
+        return first + onset - _RUN_UP if is_steady and onset > _LONG_PAUSE else first
 
     def is_silent(self, first: int) -> bool:
         """Whether nothing in the window at frame `first` stands out from the floor or from dither."""

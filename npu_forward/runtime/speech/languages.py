@@ -1,5 +1,7 @@
 """The codes of Whisper's language tokens, and their English names."""
 
+import re
+
 _TABLE = """
     af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian bg:bulgarian bn:bengali
     bo:tibetan br:breton bs:bosnian ca:catalan cs:czech cy:welsh da:danish de:german el:greek en:english es:spanish
@@ -14,5 +16,27 @@ _TABLE = """
     zh:chinese
 """
 NAMES = dict(entry.replace("_", " ").split(":") for entry in _TABLE.split())
-CODES = {name: code for code, name in NAMES.items()} | {"jv": "jw", "nb": "no", "burmese": "my", "mandarin": "zh"}
 WITHOUT_SPACES = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
+_CODES = {name: code for code, name in NAMES.items()} | {
+    "burmese": "my",
+    "filipino": "tl",
+    "mandarin": "zh",
+    # Other codes for the same languages, among them the old ones that Java and Android still report.
+    "cmn": "zh",
+    "fil": "tl",
+    "in": "id",
+    "iw": "he",
+    "ji": "yi",
+    "jv": "jw",
+    "nb": "no",
+}
+_NO_LANGUAGE = ("", "auto", "c", "posix", "und")
+
+
+def code_of(language: str) -> str | None:
+    """Whisper's code for a name, a tag such as "pt-BR" or a locale such as "de_DE.UTF-8". None means "detect it"."""
+    whole = language.strip().lower()
+    primary = re.split(r"[-_.@,;( ]", whole, maxsplit=1)[0]
+    if primary in _NO_LANGUAGE:
+        return None
+    return _CODES.get(whole) or _CODES.get(primary, primary)

@@ -9,7 +9,7 @@ from npu_forward.runtime.options import Options
 
 class TranscriptionOptions(Options):
     language: str | None = None
-    """The spoken language, as a code such as `en` or an English name. Default: detected."""
+    """The spoken language, as a code such as `en` or `pt-BR`, or an English name. Default: `auto`, detected."""
     task: Literal["transcribe", "translate"] = "transcribe"
     """`translate` writes English."""
     words: bool = False
@@ -22,7 +22,7 @@ class TranscriptionOptions(Options):
     """Keep each window's first attempt."""
     no_context: bool = False
     """Do not show a window the text before it."""
-    seed: int = 0
+    seed: int = Field(default=0, ge=-(2**127), lt=2**128)
     """For attempts above temperature 0."""
     max_seconds: float | None = Field(default=None, gt=0)
     """Refuse a recording that is longer."""

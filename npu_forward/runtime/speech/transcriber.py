@@ -70,7 +70,7 @@ class Transcriber:
         """
         asked, report = TranscriptionOptions.of(**options), progress or (lambda _done, _total: None)
         vocabulary = self.vocabulary
-        language = vocabulary.language_code(asked.language) if asked.language else None
+        language = vocabulary.language_code(asked.language or "")
         if asked.task == "translate" and not vocabulary.languages:
             raise InputError("an English-only model cannot translate; use a multilingual one")
         prompt = (asked.prompt or "").strip()
@@ -108,7 +108,8 @@ class Transcriber:
         def report_cursor() -> None:
             report(cursor / FRAME_RATE, duration)
 
-        while (cursor := following) < spectrogram.frames:
+        while following < spectrogram.frames:
+            cursor = spectrogram.after_pause(following, following + WINDOW_FRAMES)
             report_cursor()
             content = min(WINDOW_FRAMES, spectrogram.frames - cursor)
             following = cursor + content
@@ -120,6 +121,8 @@ class Transcriber:
                 continue
             cut = cut_window(attempt, cursor, content, vocabulary)
             following = cut.following
+            for segment in cut.segments:
+                _skip_opening_pause(segment, spectrogram)
             if asked.words:
                 text = vocabulary.text_tokens(token for segment in cut.segments for token in segment.tokens)
                 alignment = align(self.launcher.team, self.decoder, vocabulary, opening, text, content)
@@ -140,10 +143,16 @@ def _within_limit(chunks: Iterator[Samples], max_seconds: float | None, report: 
     samples = 0
     for chunk in chunks:
         report(0, 0)
-        samples += len(chunk)
+        samples += chunk.shape[1]
         if max_seconds and samples > max_seconds * SAMPLE_RATE:
             raise InputError(f"the recording is longer than the limit of {max_seconds:g} seconds; split it")
         yield chunk
+
+
+def _skip_opening_pause(segment: Segment, spectrogram: Spectrogram) -> None:
+    """The model tends to start a segment where the last one ended, however long nobody speaks."""
+    first, end = (round(time * FRAME_RATE) for time in (segment.start, segment.end))
+    segment.start = spectrogram.after_pause(first, end) / FRAME_RATE
 
 
 def _within(segment: Segment, duration: float) -> Segment:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from npu_forward.errors import InputError, ModelError
 from npu_forward.packs.pack import Pack
 from npu_forward.runtime.speech.config import WINDOW_POSITIONS
-from npu_forward.runtime.speech.languages import CODES
+from npu_forward.runtime.speech.languages import code_of
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
@@ -49,9 +49,10 @@ class Vocabulary:
     def decode(self, tokens: Iterable[int]) -> str:
         return self._tokenizer.decode(self.text_tokens(tokens))
 
-    def language_code(self, language: str) -> str:
-        code = CODES.get(language.lower(), language.lower())
-        if code not in (self.languages or ["en"]):
+    def language_code(self, language: str) -> str | None:
+        """None if the language is to be detected."""
+        code = code_of(language)
+        if code is not None and code not in (self.languages or ["en"]):
             known = ", ".join(sorted(self.languages)) or "only en"
             raise InputError(f"the model does not know the language {language[:40]!r}; it knows {known}")
         return code

@@ -36,5 +36,5 @@ class ServeOptions(Options):
     """A web origin, such as http://localhost:3000, whose pages may call the API."""
     max_queue: int = Field(default=256, ge=1)
     """Answers that may be running or waiting. Further requests get a 429."""
-    drain_seconds: float = Field(default=30, ge=0)
+    drain_seconds: float = Field(default=30, ge=0, le=86_400)
     """How long running requests may go on after SIGTERM."""

@@ -18,6 +18,7 @@ from tests.support.npu import mlir_aie, prefer_the_npu, with_kernels
 
 PROMPT, OPTIONS = tiny.random_ids(140), {"max_tokens": 12, "ignore_eos": True}
 FAULTS = {"error": "ERT_CMD_STATE_ERROR", "timeout": "watchdog", "hang": "hung", "wrong": "wrong numbers"}
+FAULTS |= {"refused": "EXEC_CMD"}
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +85,25 @@ def test_under_xdna_a_fault_is_an_error_for_that_request_only(on_npu, expected, 
     assert "cpu" not in state(engine)["launches"]
 
 
-def test_a_slow_launch_is_waited_for_in_slices(on_npu, expected, monkeypatch):
-    assert generate_with_fault(on_npu("xdna"), "slow:0", monkeypatch) == expected
+@pytest.mark.parametrize("way", ["syncobj", "command"])
+def test_a_slow_launch_is_waited_for_in_slices(on_npu, expected, monkeypatch, way):
+    monkeypatch.setenv("RIG_WAIT", way)
+    engine = on_npu("xdna")
+    assert generate_with_fault(engine, "slow:0", monkeypatch) == expected
+    for fault in ("timeout", "hang"):
+        monkeypatch.setenv("RIG_FAULT", f"{fault}:2:1")
+        with pytest.raises(LaunchError, match=FAULTS[fault]):
+            engine.generate(PROMPT, **OPTIONS)
+
+
+def test_a_launch_that_does_not_start_leaks_no_context(on_npu, expected, monkeypatch):
+    engine = on_npu("xdna")
+    for attempt in range(20):
+        monkeypatch.setenv("RIG_FAULT", f"refused:{attempt % 5}:1")
+        with pytest.raises(LaunchError, match="EXEC_CMD"):
+            engine.generate(PROMPT[:3], **OPTIONS)
+        gc.collect()
+    assert engine.generate(PROMPT, **OPTIONS).ids == expected
 
 
 def test_ctrl_c_in_a_wait_leaves_the_engine_usable_and_leaks_no_context(on_npu, expected, monkeypatch):

@@ -9,11 +9,12 @@ import pytest
 
 from npu_forward import InputError
 from npu_forward.runtime.speech.audio import read_audio
+from npu_forward.runtime.speech.features import Spectrogram
 from tests.support.tiny_speech import chirp, write_audio
 
 
 def samples_of(audio):
-    return np.concatenate([np.empty(0, np.float32), *read_audio(audio)])
+    return np.concatenate([np.empty(0, np.float32), *(chunk[0] for chunk in read_audio(audio))])
 
 
 def likeness(found, expected):
@@ -98,11 +99,53 @@ def test_a_gap_in_the_track_becomes_silence(tmp_path):
     np.testing.assert_allclose(samples_of(tmp_path / "gap.mkv"), np.r_[chirp(), np.zeros(128_000), chirp()], atol=1e-4)
 
 
-def plain_wave(samples, channels=1, rate=16_000):
+def write_bursts(path, starts):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("pcm_s16le", 16_000, layout="mono")
+        for start in starts:
+            frame = av.AudioFrame.from_ndarray(chirp(0.1)[None], "flt", "mono")
+            frame.rate, frame.pts = 16_000, 16_000 * start
+            container.mux(stream.encode(frame))
+    return path
+
+
+def test_silence_is_made_up_only_in_proportion_to_the_sound(tmp_path, capsys):
+    assert len(samples_of(write_video(tmp_path / "late.mkv", 1_000_000))) == len(chirp())
+    assert "jumps far ahead" in capsys.readouterr().err
+    assert len(samples_of(write_bursts(tmp_path / "gaps.mkv", range(0, 50_000, 500)))) < 16_000 * 600
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.aiff", "a.flac", "a.mka"])
+def test_only_a_file_that_is_cut_short_is_said_to_be(tmp_path, capsys, name):
+    content = write_audio(tmp_path / name, 6, codec="pcm_s16le" if name == "a.mka" else None).read_bytes()
+    assert len(samples_of(io.BytesIO(content))) == 96_000 and capsys.readouterr().err == ""
+    assert 20_000 < len(samples_of(io.BytesIO(content[: len(content) // 2]))) < 70_000
+    assert "cut short" in capsys.readouterr().err
+
+
+def test_a_wav_that_was_written_to_a_pipe_is_not_cut_short(capsys):
+    content = plain_wave(chirp()).getvalue()
+    unknown = b"\xff" * 4
+    assert len(samples_of(io.BytesIO(content[:4] + unknown + content[8:40] + unknown + content[44:]))) == 32_000
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("gains", [(0, 0, 0, 1, 0, 0), (1, -1), (0, 1), (1, 1), (0,) * 15 + (1,)])
+def test_no_arrangement_of_channels_loses_or_cancels_a_voice(gains):
+    def features(gains):
+        voice = np.rint(chirp() * 32768) / 32768
+        with Spectrogram(80) as spectrogram:
+            spectrogram.fill(read_audio(plain_wave(voice, len(gains), gains=gains)))
+            return spectrogram.window(0)
+
+    assert np.array_equal(features(gains), features([1]))
+
+
+def plain_wave(samples, channels=1, rate=16_000, gains=None):
     content = io.BytesIO()
     with wave.open(content, "wb") as file:
         file.setparams((channels, 2, rate, 0, "NONE", ""))
-        file.writeframes(np.repeat(samples * 32768, channels).astype("<i2").tobytes())
+        file.writeframes(np.outer(samples * 32768, gains or [1] * channels).astype("<i2").tobytes())
     return io.BytesIO(content.getvalue())
 
 
@@ -111,7 +154,7 @@ def test_a_recording_without_samples_is_empty():
 
 
 @pytest.mark.parametrize("channels", [3, 9, 64])
-def test_channels_without_a_layout_are_mixed(channels):
+def test_channels_without_a_layout_are_read(channels):
     found = samples_of(plain_wave(chirp(rate=8000), channels, 8000))
     np.testing.assert_allclose(found[100:-100], chirp()[100:-100], atol=0.01)
 

@@ -11,7 +11,7 @@ from tests.support.tiny_speech import chirp
 
 def window(chunks, first=0, bins=80, **options):
     with Spectrogram(bins) as spectrogram:
-        spectrogram.fill(chunks)
+        spectrogram.fill(map(np.atleast_2d, chunks))
         return spectrogram.window(first, **options)
 
 
@@ -33,7 +33,7 @@ def test_silence_has_the_lowest_features():
 @pytest.mark.parametrize(("samples", "frames"), [(0, 0), (159, 0), (160, 1), (479_840, 2999), (480_160, 3001)])
 def test_a_short_window_is_filled_with_zeros(samples, frames):
     with Spectrogram(80) as spectrogram:
-        spectrogram.fill([np.zeros(samples, np.float32)])
+        spectrogram.fill(map(np.atleast_2d, [np.zeros(samples, np.float32)]))
         assert (spectrogram.samples, spectrogram.frames) == (samples, frames)
         first = frames // 3000 * 3000
         features = spectrogram.window(first)

@@ -11,7 +11,7 @@ from tests.support.tiny_speech import write_speech_checkpoint
 @pytest.fixture
 def decoder(transcriber):
     with Spectrogram(80) as spectrogram:
-        spectrogram.fill([recording()])
+        spectrogram.fill(map(np.atleast_2d, [recording()]))
         transcriber.encoder.encode(spectrogram.window(0, then_silence=True))
     return transcriber.decoder
 

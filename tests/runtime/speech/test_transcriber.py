@@ -1,4 +1,6 @@
+import json
 import shutil
+import string
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from npu_forward import BatchCheckError, ForwardError, InputError, Transcriber
 from npu_forward.kernels.cpu import EmulateBackend
 from npu_forward.runtime.speech.decoding import Attempt, WindowDecoder
-from tests.support.tiny_speech import ZERO, chirp, write_audio, write_speech_checkpoint
+from tests.support.tiny_speech import ZERO, chirp, speech_tokenizer, write_audio, write_speech_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -180,3 +182,30 @@ def test_the_real_model_hears_what_was_said_and_when():
     assert translated.language == "es"
     assert translated.text.startswith("Good morning")
     assert hiss.text == ""
+
+
+@pytest.mark.parametrize("noise", [0, 0.002])
+def test_the_first_cue_starts_with_the_sound(transcriber, noise):
+    samples = np.r_[np.zeros(8 * 16_000), chirp(3)]
+    samples += np.random.RandomState(0).normal(0, noise, len(samples))
+    assert 7.7 <= transcriber.transcribe(samples, language="en").segments[0].start <= 9
+
+
+@pytest.mark.parametrize(
+    ("spelling", "code"),
+    [("auto", None), ("C.UTF-8", None), ("de-DE", "de"), ("en_US.UTF-8", "en"), ("zh-Hans-CN", "zh"), ("German", "de")],
+)
+def test_languages_are_understood_as_browsers_and_systems_spell_them(transcriber, spelling, code):
+    assert transcriber.vocabulary.language_code(spelling) == code
+
+
+def test_a_folder_with_only_a_vocabulary_and_merges_is_imported(transcriber, tmp_path):
+    folder = write_speech_checkpoint(tmp_path)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(tokenizer["model"]["vocab"]))
+    (folder / "merges.txt").write_text("#version: 0.2\r\n" + "".join(f"Ġ {c}\r\n" for c in string.ascii_lowercase))
+    added = {token.content: index for index, token in speech_tokenizer().compile().added_tokens.items()}
+    (folder / "added_tokens.json").write_text(json.dumps(added))
+    with Transcriber.load(folder, backend="cpu") as loaded:
+        assert loaded.transcribe(chirp(), prompt="a b") == transcriber.transcribe(chirp(), prompt="a b")
