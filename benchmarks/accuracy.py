@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.peers import Peers
 from benchmarks.speed import MODELS
 from npu_forward import Engine
-from npu_forward.packs.sources import source_of
+from npu_forward.packs.readers.sources import source_of
 from npu_forward.runtime.evaluation import divergence
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer

@@ -13,10 +13,10 @@ import numpy as np
 from benchmarks.peers import Peers
 from npu_forward import Engine
 from npu_forward.machine import usable_cores
-from npu_forward.runtime.attention_layers import Chunk
+from npu_forward.runtime.cache.pages import MAX_ROWS
 from npu_forward.runtime.evaluation import divergence
-from npu_forward.runtime.importer import open_pack
-from npu_forward.runtime.kv_cache import MAX_ROWS
+from npu_forward.runtime.importing.importer import open_pack
+from npu_forward.runtime.models.decoder.attention import Chunk
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 

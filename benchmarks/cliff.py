@@ -13,7 +13,7 @@ import sys
 import time
 
 from npu_forward import Engine
-from npu_forward.runtime.attention_layers import Chunk
+from npu_forward.runtime.models.decoder.attention import Chunk
 
 ARMS = {"measured": "", "wide": "0", "split": "1"}  # NPU_PREFILL_SPLIT
 SHOWN = (16, 17, 32, 33, 64, 80, 96, 97, 112, 128)

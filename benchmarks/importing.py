@@ -16,9 +16,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.speed import MODELS
-from npu_forward.packs.manifest import read_manifest
-from npu_forward.packs.sources import source_of
-from npu_forward.runtime.families import describe, recipes
+from npu_forward.packs.format.manifest import read_manifest
+from npu_forward.packs.readers.sources import source_of
+from npu_forward.runtime.models.decoder.families import describe, recipes
 
 RANDOM_7B = "random-7b"
 QWEN_7B = {

@@ -4,10 +4,10 @@ import time
 
 import numpy as np
 
-from npu_forward.kernels.buffers import zeros
-from npu_forward.kernels.compiler import Pointer, compiled
-from npu_forward.kernels.program import Program, Step
-from npu_forward.kernels.team import Team
+from npu_forward.kernels.program.buffers import zeros
+from npu_forward.kernels.program.compiler import Pointer, compiled
+from npu_forward.kernels.program.steps import Program, Step
+from npu_forward.kernels.program.team import Team
 from npu_forward.kernels.vector.dots import HAS_WIDE_REGISTERS, accumulate, tile_of
 from npu_forward.kernels.vector.memory import load, load_wide, pointer_to, prefetch, store, store_rows
 

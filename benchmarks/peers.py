@@ -10,7 +10,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from npu_forward.packs.sources import source_of
+from npu_forward.packs.readers.sources import source_of
 from npu_forward.settings import read_settings
 
 _QUANTISE = """

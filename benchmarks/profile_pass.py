@@ -7,10 +7,10 @@ from collections import Counter
 import numpy as np
 
 from npu_forward import Engine
-from npu_forward.kernels.gemm import Launch
-from npu_forward.kernels.program import Program
-from npu_forward.runtime.attention_layers import Chunk
-from npu_forward.runtime.forward import MAX_ROWS
+from npu_forward.kernels.launch.gemm import Launch
+from npu_forward.kernels.program.steps import Program
+from npu_forward.runtime.models.decoder.attention import Chunk
+from npu_forward.runtime.models.decoder.forward import MAX_ROWS
 
 
 def main() -> None:

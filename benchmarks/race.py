@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.contestants import OURS, Contestant
-from npu_forward.runtime.importer import open_pack
+from npu_forward.runtime.importing.importer import open_pack
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 

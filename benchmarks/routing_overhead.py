@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 from benchmarks.cliff import pass_ms
 from npu_forward import Engine
-from npu_forward.kernels.cpu import EmulateBackend
-from npu_forward.runtime.attention_layers import Chunk
-from npu_forward.runtime.backends import projection_shapes
-from npu_forward.runtime.launcher import Launcher
+from npu_forward.kernels.backends.cpu import EmulateBackend
+from npu_forward.runtime.device.launcher import Launcher
+from npu_forward.runtime.device.npu import projection_shapes
+from npu_forward.runtime.models.decoder.attention import Chunk
 from npu_forward.scheduler.costs import CPU, Shape
 
 MOST_MICROSECONDS = 20

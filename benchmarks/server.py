@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import contestants
 from benchmarks.race import excerpts
 from npu_forward.machine import usable_cores
-from npu_forward.runtime.importer import open_pack
+from npu_forward.runtime.importing.importer import open_pack
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from npu_forward.runtime.text.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ from benchmarks import contestants
 from benchmarks.contestants import Contestant
 from benchmarks.peers import Peers
 from npu_forward.machine import usable_cores
-from npu_forward.runtime.importer import open_pack
+from npu_forward.runtime.importing.importer import open_pack
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from npu_forward.runtime.text.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ from benchmarks.limits import measure_limits
 from benchmarks.peers import Peers
 from benchmarks.race import Cell, excerpts, race
 from npu_forward.machine import usable_cores
-from npu_forward.runtime.importer import open_pack
+from npu_forward.runtime.importing.importer import open_pack
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 CELLS = [

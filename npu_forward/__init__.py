@@ -7,7 +7,7 @@ from npu_forward.errors import BatchCheckError, ForwardError, InputError, Launch
 
 if TYPE_CHECKING:
     from npu_forward.runtime.engine import Completion, Engine
-    from npu_forward.runtime.speech.transcriber import Transcriber
+    from npu_forward.runtime.transcriber import Transcriber
 
 __all__ = [
     "BatchCheckError",
@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `--help` does not wait for Numba.
-_MODULES = {"Completion": "runtime.engine", "Engine": "runtime.engine", "Transcriber": "runtime.speech.transcriber"}
+_MODULES = {"Completion": "runtime.engine", "Engine": "runtime.engine", "Transcriber": "runtime.transcriber"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,11 +3,9 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 from npu_forward.log import logger
 
-Item = TypeVar("Item")
 _SECONDS_BETWEEN_LINES = 5
 
 

@@ -25,7 +25,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def team():
-    from npu_forward.kernels.team import Team
+    from npu_forward.kernels.program.team import Team
 
     return Team(2)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from npu_forward.runtime.speech.audio import read_audio
-from npu_forward.runtime.speech.config import SAMPLE_RATE
+from npu_forward.runtime.speech.options import SAMPLE_RATE
 
 VOICES = {
     "en": "espeak-ng -v en-us -s {speed} --stdout",

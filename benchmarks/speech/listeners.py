@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.contestants import OURS
 from benchmarks.peers import Peers
 from benchmarks.process import WorkerProcess
-from npu_forward.packs.sources import source_of
+from npu_forward.packs.readers.sources import source_of
 
 REFERENCE, FASTER_WHISPER = "openai-whisper", "faster-whisper"
 MODELS = ["openai/whisper-tiny", "openai/whisper-base"]

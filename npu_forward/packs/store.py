@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from npu_forward.errors import ModelError
-from npu_forward.packs.manifest import is_pack
-from npu_forward.packs.sources import ModelSource, source_of
-from npu_forward.packs.writer import discard, locked
+from npu_forward.packs.format.manifest import is_pack
+from npu_forward.packs.format.writer import discard, locked
+from npu_forward.packs.readers.sources import ModelSource, source_of
 from npu_forward.paths import user_path
 
 

@@ -14,19 +14,19 @@ from numpy.typing import NDArray
 
 from npu_forward.errors import ForwardError, InputError
 from npu_forward.log import logger
-from npu_forward.packs.names import TOKENIZER
-from npu_forward.packs.pack import Pack
-from npu_forward.runtime import sequence as token_level
-from npu_forward.runtime.attention_scores import prompt_scores
-from npu_forward.runtime.batcher import Batcher
-from npu_forward.runtime.chat.readers import plain_text_of_chat
-from npu_forward.runtime.importer import Model, open_pack
+from npu_forward.packs.format.names import TOKENIZER
+from npu_forward.packs.format.pack import Pack
+from npu_forward.runtime.batching import sequence as token_level
+from npu_forward.runtime.batching.batcher import Batcher
+from npu_forward.runtime.batching.prompt_passes import prompt_scores
+from npu_forward.runtime.generation.chat.readers import plain_text_of_chat
+from npu_forward.runtime.importing.importer import Model, open_pack
+from npu_forward.runtime.loading import open_batcher, prompt_logits
 from npu_forward.runtime.options import GenerationOptions, LoadOptions
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.chat_encoder import ChatEncoder, Message
 from npu_forward.runtime.text.stream import TextStream
 from npu_forward.runtime.text.tokenizer import Tokenizer
-from npu_forward.runtime.token_engine import open_batcher, prompt_logits
 
 Prompt = str | Sequence[int] | Sequence[Message]
 _SECONDS_BETWEEN_PROGRESS = 5
@@ -45,7 +45,7 @@ class Completion:
 class Answer:
     """Reads one sequence's tokens as text, and watches for its stop strings."""
 
-    def __init__(self, sequence: token_level.Sequence, stream: TextStream | None) -> None:
+    def __init__(self, sequence: token_level.TokenSequence, stream: TextStream | None) -> None:
         self.sequence, self._stream = sequence, stream
         self.ids: list[int] = []
         self._pieces: list[str] = []

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from npu_forward.errors import InputError
 from npu_forward.progress import track
 from npu_forward.runtime.engine import Engine
+from npu_forward.runtime.loading import prompt_logits
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
-from npu_forward.runtime.token_engine import prompt_logits
 
 Logits = NDArray[np.float32]
 _CHARACTERS_PER_TOKEN = 64  # more than any text has, so that a huge file is not tokenised whole

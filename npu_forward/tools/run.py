@@ -115,7 +115,7 @@ def _read_prompt(prompt: str | None, raw: bool, system: str | None, ids: str | N
 def _read_logits(engine: "Engine", ids: list[int], path: Path | None) -> dict[str, Any]:
     import numpy as np
 
-    from npu_forward.runtime.token_engine import prompt_logits
+    from npu_forward.runtime.loading import prompt_logits
 
     started = time.perf_counter()
     if path:

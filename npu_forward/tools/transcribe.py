@@ -14,7 +14,7 @@ from npu_forward.log import logger
 from npu_forward.paths import user_path
 from npu_forward.progress import track
 from npu_forward.runtime.speech.options import TranscriptionOptions
-from npu_forward.runtime.speech.transcript import Format
+from npu_forward.runtime.speech.transcript import TranscriptFormat
 from npu_forward.tools.command import DeviceLoading, LogFormat, ModelName, given, new_app, run_app
 
 app = new_app("npu-transcribe", "Turn speech into text or subtitles with a local Whisper model.")
@@ -42,7 +42,7 @@ def transcribe(
     /,
     *,
     model: ModelName,
-    form: Annotated[Format, Parameter(name=["--format", "-f"])] = "text",
+    form: Annotated[TranscriptFormat, Parameter(name=["--format", "-f"])] = "text",
     max_chars: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     log_format: LogFormat = "text",
     transcription: Annotated[TranscriptionOptions | None, Parameter(name="*", group=Group("Transcribing"))] = None,
@@ -65,7 +65,7 @@ def transcribe(
         raise InputError("give a file, or pipe a recording to standard input")
     if audio != "-" and not user_path(audio).exists():  # before a model is downloaded for nothing
         raise InputError(f"cannot read {audio}: there is no such file")
-    from npu_forward.runtime.speech.transcriber import Transcriber
+    from npu_forward.runtime.transcriber import Transcriber
 
     with Transcriber.load(model, **given(loading)) as transcriber, _progress_bar() as show:
         started = time.perf_counter()

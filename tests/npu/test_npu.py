@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from npu_forward import Engine
-from npu_forward.kernels.weights import Weights, tiled
-from npu_forward.kernels.xdna.build import build_kernels
-from npu_forward.kernels.xdna.toolchain import STOCK_DESIGN, Design, python_of
-from npu_forward.runtime.backends import open_npu, usable_npu
-from npu_forward.tools import kit_npu
+from npu_forward.kernels.backends.xdna.build import build_kernels
+from npu_forward.kernels.backends.xdna.toolchain import STOCK_DESIGN, Design, python_of
+from npu_forward.kernels.launch.weights import Weights, tiled
+from npu_forward.runtime.device.npu import open_npu, usable_npu
+from npu_forward.tools.kit import npu as npu_commands
 from tests.support import tiny
 from tests.support.npu import mlir_aie, prefer_the_npu, with_kernels
 
@@ -24,7 +24,7 @@ def launches(engine):
 def test_the_doctor_runs_a_launch(checkpoint, capsys):
     with_kernels(checkpoint())
     capsys.readouterr()
-    kit_npu.doctor(model=str(checkpoint()), as_json=True)
+    npu_commands.doctor(model=str(checkpoint()), as_json=True)
     report = json.loads(capsys.readouterr().out)
     assert report["npu_works"]
     assert {check["check"]: check["result"] for check in report["checks"]}["launch"] == "ok"

@@ -6,12 +6,12 @@ import numpy as np
 
 from npu_forward.kernels.attention.pages import BLOCK, HeadShape
 from npu_forward.kernels.attention.scores import CERTAINTY
-from npu_forward.kernels.attention.sealed import Format, Sealed
+from npu_forward.kernels.attention.sealed import Sealed, SealedFormat
 from npu_forward.kernels.attention.steps import Attention, Scoring, Span
-from npu_forward.kernels.buffers import round_up
-from npu_forward.kernels.program import Step, count
-from npu_forward.kernels.projection import Input, Rotation
-from npu_forward.runtime.kv_cache import MAX_ROWS, PagePool, QuantisedCache, SequenceCache
+from npu_forward.kernels.program.buffers import round_up
+from npu_forward.kernels.program.steps import Step, count
+from npu_forward.kernels.steps.projection import Input, Rotation
+from npu_forward.runtime.cache.pages import MAX_ROWS, PagePool, QuantisedCache, SequenceCache
 from tests.support.attention_kernels import put_row
 
 FORMATS = {
@@ -45,7 +45,7 @@ class Rig:
         self.team, self.window, self.tap, self._sinks = team, window, tap, sinks
         (_, heads, size), kv_heads = like.queries.shape, like.keys.shape[1]
         self.shape = shape = HeadShape.of(heads, kv_heads, size)
-        self.format = cache_format and Format.of(shape, **cache_format)
+        self.format = cache_format and SealedFormat.of(shape, **cache_format)
         self.pool, self.open_pool = _dirty_pool(shape, pages, self.format), _dirty_pool(shape, 32, None)
         sealed = self.format and Sealed(self.format, self.pool.memory)
         plain = self.open_pool if sealed else self.pool

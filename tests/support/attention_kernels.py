@@ -1,7 +1,7 @@
 """Kernels that only tests need."""
 
 from npu_forward.kernels.attention.store import put_key_value, put_query
-from npu_forward.kernels.compiler import compiled
+from npu_forward.kernels.program.compiler import compiled
 
 
 @compiled

@@ -1,7 +1,7 @@
 """Requests on the engine's token interface."""
 
+from npu_forward.runtime.batching.sequence import Request
 from npu_forward.runtime.options import GenerationOptions
-from npu_forward.runtime.sequence import Request
 
 
 def request(prompt, max_tokens=8, seed=None, **more):

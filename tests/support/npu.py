@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from npu_forward.runtime.backends import projection_shapes
+from npu_forward.runtime.device.npu import projection_shapes
 from npu_forward.scheduler.costs import CPU, CostBook, Shape
-from npu_forward.tools import kit_npu
+from npu_forward.tools.kit import npu as npu_commands
 
 
 def mlir_aie():
@@ -18,7 +18,7 @@ def mlir_aie():
 
 def with_kernels(model, **options):
     """Builds kernels into the model's pack."""
-    kit_npu.kernels(model=str(model), mlir_aie=mlir_aie(), **options)
+    npu_commands.kernels(model=str(model), mlir_aie=mlir_aie(), **options)
     return model
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from npu_forward import Engine
-from npu_forward.packs.manifest import read_manifest
-from npu_forward.runtime.importer import import_model
+from npu_forward.packs.format.manifest import read_manifest
+from npu_forward.runtime.importing.importer import import_model
 from tests.support import tiny
 
 

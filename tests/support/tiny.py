@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models
 
-from npu_forward.runtime.families import describe, recipes
+from npu_forward.runtime.models.decoder.families import describe, recipes
 from npu_forward.runtime.text.tokenizer import byte_alphabet
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 256 to 258, after the bytes

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from npu_forward.runtime.families import describe
+from npu_forward.runtime.models.decoder.families import describe
 from tests.support import tiny
 
 _ARCHITECTURES = {"llama3": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3", "gpt_oss": "gpt-oss"}

@@ -9,8 +9,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models
 
-from npu_forward.runtime.speech.config import describe_speech
-from npu_forward.runtime.speech.convert import speech_recipes
+from npu_forward.runtime.models.whisper.config import describe_speech
+from npu_forward.runtime.models.whisper.convert import speech_recipes
 from npu_forward.runtime.text.tokenizer import byte_alphabet
 
 SYMBOLS = [*sorted(byte_alphabet()), *(f"Ġ{letter}" for letter in string.ascii_lowercase)]

@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_forward.kernels.attention.pages import SEGMENT, SEGMENT_BLOCKS, HeadShape, Layer
-from npu_forward.kernels.attention.plan import ITEM, ITEM_ROW, ITEM_ROWS, ITEM_SEGMENT, ITEM_SEGMENTS, ITEM_STATE, Plan
+from npu_forward.kernels.attention.plan import (
+    ITEM,
+    ITEM_ROW,
+    ITEM_ROWS,
+    ITEM_SEGMENT,
+    ITEM_SEGMENTS,
+    ITEM_STATE,
+    WorkList,
+)
 from npu_forward.kernels.attention.softmax import (
     add_segment,
     clear_states,
@@ -16,7 +24,7 @@ from npu_forward.kernels.attention.softmax import (
     weigh,
 )
 from npu_forward.kernels.attention.tiles import (
-    Tile,
+    QueryTile,
     Work,
     carve,
     list_blocks,
@@ -26,12 +34,12 @@ from npu_forward.kernels.attention.tiles import (
     next_tile,
     prefetch_pace,
 )
-from npu_forward.kernels.compiler import Pointer, compiled
-from npu_forward.kernels.projection import Input, write_input
+from npu_forward.kernels.launch.weights import PANEL
+from npu_forward.kernels.program.compiler import Pointer, compiled
+from npu_forward.kernels.steps.projection import Input, write_input
 from npu_forward.kernels.vector.lanes import full_wide
 from npu_forward.kernels.vector.memory import load, store, store_first
 from npu_forward.kernels.vector.types import LANES
-from npu_forward.kernels.weights import PANEL
 
 
 class LogitTap(NamedTuple):
@@ -64,7 +72,7 @@ def queries_of(layer: Layer, kv_head: int, row: int, rows: int, origin: int) -> 
 
 
 @compiled
-def _show_logits(tap: LogitTap, work: Work, tile: Tile, queries: Queries, group: int) -> None:
+def _show_logits(tap: LogitTap, work: Work, tile: QueryTile, queries: Queries, group: int) -> None:
     for at in range(tile.queries):
         offset, member = divmod(tile.query + at, group)
         place = tap.places[queries.head + member]
@@ -97,7 +105,7 @@ def sweep(work: Work, queries: Queries, segments: int, shape: HeadShape, sealed:
 
 
 @compiled
-def _list_item(target: Pointer, layer: Layer, plan: Plan, sealed: Any, task: int, segments: int) -> None:
+def _list_item(target: Pointer, layer: Layer, plan: WorkList, sealed: Any, task: int, segments: int) -> None:
     index, kv_head = divmod(task, layer.shape.kv_heads)
     item = plan.items + index * ITEM
     first = item[ITEM_SEGMENT] * SEGMENT_BLOCKS
@@ -106,7 +114,7 @@ def _list_item(target: Pointer, layer: Layer, plan: Plan, sealed: Any, task: int
 
 
 @compiled
-def attend(task: int, scratch: Pointer, layer: Layer, plan: Plan, sealed: Any, tap: Any) -> None:
+def attend(task: int, scratch: Pointer, layer: Layer, plan: WorkList, sealed: Any, tap: Any) -> None:
     """Tasks go by item first, so that a row stays with the thread that the steps around this one give it to."""
     shape, work = layer.shape, carve(scratch, layer.shape)
     index, kv_head = divmod(task, shape.kv_heads)
@@ -121,7 +129,7 @@ def attend(task: int, scratch: Pointer, layer: Layer, plan: Plan, sealed: Any, t
 
 
 @compiled
-def finish_row(result: int, scratch: Pointer, shape: HeadShape, plan: Plan, sinks: Pointer, target: Input) -> None:
+def finish_row(result: int, scratch: Pointer, shape: HeadShape, plan: WorkList, sinks: Pointer, target: Input) -> None:
     """Join a result's states, and hand its heads to the output projection."""
     store(scratch + (target.rotation.width - PANEL), full_wide(0.0, PANEL))
     state = scratch + target.rotation.width

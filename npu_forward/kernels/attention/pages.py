@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_forward.kernels.buffers import round_up
-from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.program.buffers import round_up
+from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.memory import address_of, pointer_to
 
 BLOCK = 32

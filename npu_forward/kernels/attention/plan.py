@@ -15,21 +15,21 @@ from npu_forward.kernels.attention.pages import (
     Rows,
     slot_of,
 )
-from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.program.compiler import Pointer, compiled
 
 ITEM_QUERIES = 128  # of one KV head, that share a segment while it is in the core's cache
-SPARE_STATES = 1024  # rows of `Plan.states` beyond one for each row of the pass
+SPARE_STATES = 1024  # rows of `WorkList.states` beyond one for each row of the pass
 SPARSE_BLOCK = 64  # queries that choose their keys together, and keys that are chosen together
 
-# Columns of `Plan.items`: consecutive rows of one span against a range of segments.
+# Columns of `WorkList.items`: consecutive rows of one span against a range of segments.
 ITEM_ROW, ITEM_ROWS, ITEM_SEGMENT, ITEM_SEGMENTS, ITEM_STATE = range(5)
 ITEM = 5
-# Columns of `Plan.results`: where the states of one row lie.
+# Columns of `WorkList.results`: where the states of one row lie.
 FIRST_STATE, STATE_STRIDE, STATES = range(3)
 RESULT = 3
 
 
-class Plan(NamedTuple):
+class WorkList(NamedTuple):
     window: int  # a row sees this many slots, its own included; 0 for all
     wanted_only: int  # whether to leave out rows that do not go on to the logits, as a last layer can
     item_count: Pointer
@@ -51,14 +51,14 @@ def visible_slots(span: Pointer, row: int, window: int) -> tuple[int, int]:
 
 
 @compiled
-def _place_states(plan: Plan, row: int, rows: int, first_state: int, pieces: int) -> None:
+def _place_states(plan: WorkList, row: int, rows: int, first_state: int, pieces: int) -> None:
     for offset in range(rows):
         result = plan.results + (row + offset) * RESULT
         result[FIRST_STATE], result[STATE_STRIDE], result[STATES] = first_state + offset, rows, pieces
 
 
 @compiled
-def plan_items(_task: int, _scratch: Pointer, rows: Rows, span_count: Pointer, group: int, plan: Plan) -> None:
+def plan_items(_task: int, _scratch: Pointer, rows: Rows, span_count: Pointer, group: int, plan: WorkList) -> None:
     """A long span is cut by rows. A short one, as in decode, is cut by segments while spare states last."""
     item_rows = ITEM_QUERIES
     while item_rows > 1 and item_rows * group > ITEM_QUERIES:

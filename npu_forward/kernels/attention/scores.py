@@ -22,10 +22,10 @@ from npu_forward.kernels.attention.pages import (
     Layer,
     span_of,
 )
-from npu_forward.kernels.attention.plan import ITEM_QUERIES, Plan, visible_slots
+from npu_forward.kernels.attention.plan import ITEM_QUERIES, WorkList, visible_slots
 from npu_forward.kernels.attention.softmax import join_states, keep_seen, scale_logits, seen_by
 from npu_forward.kernels.attention.tiles import carve, list_blocks, list_queries, multiply_keys, next_tile
-from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import exp2
 from npu_forward.kernels.vector.memory import load_wide, pointer_to, store
 from npu_forward.kernels.vector.pairs import whole_part
@@ -36,7 +36,7 @@ SHARES = 16  # tasks for each span. They take its segments in turn, so no two wr
 
 
 @compiled
-def note_totals(row: int, scratch: Pointer, layer: Layer, plan: Plan, sinks: Pointer, totals: Pointer) -> None:
+def note_totals(row: int, scratch: Pointer, layer: Layer, plan: WorkList, sinks: Pointer, totals: Pointer) -> None:
     """`totals` is float32 (kv_heads, capacity, 2): each scoring query's peak, and the factor on its powers."""
     shape, span = layer.shape, span_of(layer, row)
     if row >= span[FIRST_ROW] + span[ROWS] - span[SCORED]:
@@ -72,7 +72,7 @@ def _score_segment(
 
 
 @compiled
-def add_scores(task: int, scratch: Pointer, layer: Layer, plan: Plan, sealed: Any, totals: Pointer) -> None:
+def add_scores(task: int, scratch: Pointer, layer: Layer, plan: WorkList, sealed: Any, totals: Pointer) -> None:
     span, item_rows = layer.rows.spans + task // SHARES * SPAN, max(ITEM_QUERIES // layer.shape.group, 1)
     end = span[FIRST_ROW] + span[ROWS]
     share = task % SHARES

@@ -32,7 +32,7 @@ from npu_forward.kernels.attention.pages import (
     slot_of,
     span_of,
 )
-from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import convert, full_wide, lane_max, maximum, minimum, reinterpret, round_to
 from npu_forward.kernels.vector.memory import address_of, load_wide, pointer_to, store
 from npu_forward.kernels.vector.pairs import doubled, evens, joined, lower_half, odds, repeated, upper_half
@@ -55,13 +55,13 @@ class Packing(NamedTuple):
     codes: int
 
 
-class Format(NamedTuple):
+class SealedFormat(NamedTuple):
     keys: Packing
     values: Packing
     head_bytes: int
 
     @classmethod
-    def of(cls, shape: HeadShape, bits: int, symmetric: bool, keys_by_channel: bool, group: int) -> "Format":
+    def of(cls, shape: HeadShape, bits: int, symmetric: bool, keys_by_channel: bool, group: int) -> "SealedFormat":
         """`group` channels of a token share a range: a multiple of `CHANNELS` that divides the head, or 0 for all."""
         sides, end, squares = [], SCALE_BYTES, shape.padded_size // CHANNELS
         for channels, by_column in (CHANNELS if keys_by_channel else group, not keys_by_channel), (group, False):
@@ -74,7 +74,7 @@ class Format(NamedTuple):
 
 
 class Sealed(NamedTuple):
-    format: Format
+    format: SealedFormat
     pool: Pointer  # uint8 (pages, kv_heads, head bytes)
 
 

@@ -1,6 +1,6 @@
 """Softmax within a segment, and the running state that joins segments.
 
-A state is a query's weighted sum of values, its largest logit and its denominator. Stored in `Plan.states`, the two
+A state is a query's weighted sum of values, its largest logit and its denominator. Stored in `WorkList.states`, the two
 numbers follow the sum. Segments are joined by the same operations whether one task does it or `join_states`.
 """
 
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from npu_forward.kernels.attention.pages import BLOCK, KEY_SIDE, SEGMENT, VALUE_SIDE, HeadShape, scales_of
-from npu_forward.kernels.attention.plan import FIRST_STATE, RESULT, STATE_STRIDE, STATES, Plan
+from npu_forward.kernels.attention.plan import FIRST_STATE, RESULT, STATE_STRIDE, STATES, WorkList
 from npu_forward.kernels.attention.store import VALUE_LIMIT
-from npu_forward.kernels.attention.tiles import TILE, Tile, Work, block_at
-from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.attention.tiles import TILE, QueryTile, Work, block_at
+from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import (
     convert,
     exp2,
@@ -35,7 +35,7 @@ _PARTIALS = TILE * LANES
 
 
 @compiled
-def seen_by(work: Work, tile: Tile, at: int) -> tuple[int, int]:
+def seen_by(work: Work, tile: QueryTile, at: int) -> tuple[int, int]:
     """The slots that a tile's query sees, counted from the segment's first."""
     seen = work.seen + 2 * (tile.query + at)
     return seen[0] - tile.start, seen[1] - tile.start
@@ -52,7 +52,7 @@ def keep_seen(vector: Vector, block: int, first: int, end: int, otherwise: float
 
 
 @compiled
-def scale_logits(work: Work, tile: Tile, query_scales: Pointer) -> Vector:
+def scale_logits(work: Work, tile: QueryTile, query_scales: Pointer) -> Vector:
     """Turn the tile's int32 products into logits, and return each query's largest."""
     for at in range(tile.queries):
         logits, scale = work.logits + at * SEGMENT, query_scales[tile.query + at]
@@ -70,7 +70,7 @@ def scale_logits(work: Work, tile: Tile, query_scales: Pointer) -> Vector:
 
 
 @compiled
-def weigh(work: Work, tile: Tile, peaks: Vector) -> tuple[Vector, Vector]:
+def weigh(work: Work, tile: QueryTile, peaks: Vector) -> tuple[Vector, Vector]:
     """Turn logits into int16 weights on the values' codes. Returns each query's denominator, and its weights' unit."""
     store(work.factors, peaks)
     for at in range(tile.queries):
@@ -119,7 +119,9 @@ def _joined(peak: Vector, denominator: Vector, next_peak: Vector, next_denominat
 
 
 @compiled
-def add_segment(work: Work, tile: Tile, peaks: Vector, denominators: Vector, units: Vector, shape: HeadShape) -> None:
+def add_segment(
+    work: Work, tile: QueryTile, peaks: Vector, denominators: Vector, units: Vector, shape: HeadShape
+) -> None:
     """Join `work.products`, times `units`, to the running states."""
     kept_peaks, kept_denominators = work.peaks + tile.query, work.denominators + tile.query
     peaks, denominators, olds, news = _joined(
@@ -139,12 +141,12 @@ def add_segment(work: Work, tile: Tile, peaks: Vector, denominators: Vector, uni
 
 
 @compiled
-def _state(plan: Plan, shape: HeadShape, index: int, head: int) -> Pointer:
+def _state(plan: WorkList, shape: HeadShape, index: int, head: int) -> Pointer:
     return plan.states + (index * shape.kv_heads * shape.group + head) * (shape.padded_size + LANES)
 
 
 @compiled
-def save_states(work: Work, plan: Plan, shape: HeadShape, index: int, rows: int, head: int, heads: int) -> None:
+def save_states(work: Work, plan: WorkList, shape: HeadShape, index: int, rows: int, head: int, heads: int) -> None:
     """The task's running states, as those of `heads` heads from `head` on, in `rows` states from `index` on."""
     size = shape.padded_size
     for offset in range(rows):
@@ -156,7 +158,7 @@ def save_states(work: Work, plan: Plan, shape: HeadShape, index: int, rows: int,
 
 
 @compiled
-def join_states(joined: Pointer, plan: Plan, shape: HeadShape, row: int, head: int, sinks: Pointer) -> None:
+def join_states(joined: Pointer, plan: WorkList, shape: HeadShape, row: int, head: int, sinks: Pointer) -> None:
     """Write the one state that a query's pieces add up to.
 
     `sinks` is None, or each head's base-2 logit for a key that has no value.

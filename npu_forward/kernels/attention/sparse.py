@@ -24,12 +24,12 @@ from npu_forward.kernels.attention.pages import (
     slot_of,
     span_of,
 )
-from npu_forward.kernels.attention.plan import FIRST_STATE, RESULT, SPARSE_BLOCK, Plan
+from npu_forward.kernels.attention.plan import FIRST_STATE, RESULT, SPARSE_BLOCK, WorkList
 from npu_forward.kernels.attention.sealed import read_row, square_of
 from npu_forward.kernels.attention.softmax import NO_LOGIT, save_states
 from npu_forward.kernels.attention.store import put_transposed
 from npu_forward.kernels.attention.tiles import TILE, carve, key_packing, list_queries, no_sums, stored_block
-from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.dots import tile_of
 from npu_forward.kernels.vector.lanes import convert, exp2, full, keep_between, lane_max, lane_sum, maximum
 from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, pointer_to, prefetch, store, store_rows
@@ -159,7 +159,9 @@ def _gather_queries(scratch: Pointer, layer: Layer, row: int, head: int) -> Quer
 
 
 @compiled
-def attend_sparsely(task: int, scratch: Pointer, layer: Layer, plan: Plan, sealed: Any, selection: Selection) -> None:
+def attend_sparsely(
+    task: int, scratch: Pointer, layer: Layer, plan: WorkList, sealed: Any, selection: Selection
+) -> None:
     """One head of one block of queries."""
     shape = layer.shape
     head, item = divmod(task, plan.sparse_count[0])

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from npu_forward.kernels.attention.kernel import LogitTap, attend, finish_row
 from npu_forward.kernels.attention.pages import SPAN, HeadShape, Layer, Rows
-from npu_forward.kernels.attention.plan import ITEM, RESULT, SPARE_STATES, SPARSE_BLOCK, Plan, plan_items
+from npu_forward.kernels.attention.plan import ITEM, RESULT, SPARE_STATES, SPARSE_BLOCK, WorkList, plan_items
 from npu_forward.kernels.attention.scores import SHARES, add_scores, note_totals
 from npu_forward.kernels.attention.sealed import Sealed, seal
 from npu_forward.kernels.attention.sparse import MAX_SLOTS, Selection, attend_sparsely
 from npu_forward.kernels.attention.tiles import TILE
-from npu_forward.kernels.buffers import zeros
-from npu_forward.kernels.program import Count, Step, count
-from npu_forward.kernels.projection import Input
+from npu_forward.kernels.program.buffers import zeros
+from npu_forward.kernels.program.steps import Count, Step, count
+from npu_forward.kernels.steps.projection import Input
 from npu_forward.kernels.vector.lanes import LOG2_E
 from npu_forward.kernels.vector.types import LANES
 
@@ -69,7 +69,7 @@ class Attention:
         self._span_count, self._row_count = count(), count()
         self._heads = shape.kv_heads * shape.group
         self._states = zeros((max_rows + SPARE_STATES, self._heads, shape.padded_size + LANES), np.float32)
-        self._plans: dict[tuple[int, bool], Plan] = {}
+        self._plans: dict[tuple[int, bool], WorkList] = {}
         self.selection = None
         if sparse_threshold is not None:
             kept = zeros((max_rows // SPARSE_BLOCK, self._heads, MAX_SLOTS // SPARSE_BLOCK), np.uint8)
@@ -91,9 +91,9 @@ class Attention:
         """What `store.put_query` and `store.put_key_value` write through."""
         return Layer(self.shape, self._rows, self._pool, index, self._layers, logit_scale * LOG2_E)
 
-    def plan(self, window: int = 0, wanted_only: bool = False) -> Plan:
+    def plan(self, window: int = 0, wanted_only: bool = False) -> WorkList:
         if (window, wanted_only) not in self._plans:
-            self._plans[window, wanted_only] = Plan(
+            self._plans[window, wanted_only] = WorkList(
                 window,
                 wanted_only,
                 item_count=count(),
@@ -114,7 +114,7 @@ class Attention:
     def steps(
         self,
         layer: Layer,
-        plan: Plan,
+        plan: WorkList,
         target: Input,
         results: Count,
         sinks: NDArray[np.float32] | None = None,
@@ -133,7 +133,7 @@ class Attention:
             Step(finish_row, self.shape, plan, _in_base_2(sinks), target, over=results),
         ]
 
-    def scoring_steps(self, layer: Layer, plan: Plan, sinks: NDArray[np.float32] | None = None) -> list[Step]:
+    def scoring_steps(self, layer: Layer, plan: WorkList, sinks: NDArray[np.float32] | None = None) -> list[Step]:
         """To follow a layer's `steps`, in a pass where a span has `scoring`."""
         return [
             Step(note_totals, layer, plan, _in_base_2(sinks), self._totals, over=self._row_count),

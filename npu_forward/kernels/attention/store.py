@@ -20,7 +20,7 @@ from npu_forward.kernels.attention.pages import (
     slot_of,
     span_of,
 )
-from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import absolute, full, lane_max, lane_sum, maximum, multiply_add, round_to
 from npu_forward.kernels.vector.memory import CACHE_LINE, load_first, pointer_to, prefetch_to_write, store
 from npu_forward.kernels.vector.pairs import store_spaced

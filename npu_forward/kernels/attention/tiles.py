@@ -20,7 +20,7 @@ from npu_forward.kernels.attention.pages import (
 )
 from npu_forward.kernels.attention.plan import ITEM_QUERIES, visible_slots
 from npu_forward.kernels.attention.sealed import read_row, sealed_block, square_of
-from npu_forward.kernels.compiler import Pointer, compiled
+from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.dots import HAS_WIDE_REGISTERS, accumulate, tile_of
 from npu_forward.kernels.vector.lanes import full_wide, reinterpret
 from npu_forward.kernels.vector.memory import pointer_to, prefetch, store_rows
@@ -47,7 +47,7 @@ class Work(NamedTuple):
     blocks: Pointer  # int64: the addresses of the task's blocks, and of a segment's more to prefetch
 
 
-class Tile(NamedTuple):
+class QueryTile(NamedTuple):
     query: int  # the first, among the task's
     queries: int
     start: int  # the segment's first slot
@@ -130,7 +130,7 @@ def prefetch_pace(shape: HeadShape, sealed: Any, queries: int) -> int:
 
 
 @compiled
-def next_tile(work: Work, shape: HeadShape, sealed: Any, query: int, queries: int, start: int, pace: int) -> Tile:
+def next_tile(work: Work, shape: HeadShape, sealed: Any, query: int, queries: int, start: int, pace: int) -> QueryTile:
     """The tile that begins at `query`. On a quantised cache, its queries all lie in one block."""
     count, own, own_address = min(TILE, queries - query), -1, 0
     if sealed is not None:
@@ -140,11 +140,11 @@ def next_tile(work: Work, shape: HeadShape, sealed: Any, query: int, queries: in
     first = max(work.seen[2 * query] - start, 0) // BLOCK
     end = -(-min(work.seen[2 * (query + count) - 1] - start, SEGMENT) // BLOCK)
     ahead = query // TILE * 2 * (shape.padded_size // CHANNELS) * _SQUARE_PREFETCHES * pace
-    return Tile(query, count, start, work.blocks + start // BLOCK, first, end, own, own_address, ahead, pace)
+    return QueryTile(query, count, start, work.blocks + start // BLOCK, first, end, own, own_address, ahead, pace)
 
 
 @compiled
-def block_at(tile: Tile, block: int) -> int:
+def block_at(tile: QueryTile, block: int) -> int:
     return tile.own_address if block == tile.own else int(tile.blocks[block])
 
 
@@ -162,7 +162,15 @@ def _multiply_rows(sums: Any, rows: Pointer, stride: int, square: Any, packing: 
 
 @compiled
 def _multiply_square(
-    sums: Any, rows: Pointer, stride: int, tile: Tile, block: int, side: int, index: int, shape: HeadShape, packing: Any
+    sums: Any,
+    rows: Pointer,
+    stride: int,
+    tile: QueryTile,
+    block: int,
+    side: int,
+    index: int,
+    shape: HeadShape,
+    packing: Any,
 ) -> Any:
     turn = side * (shape.padded_size // CHANNELS) + index
     ahead = pointer_to(np.uint8, tile.blocks[block + SEGMENT_BLOCKS] + tile.ahead)
@@ -194,7 +202,7 @@ def no_sums() -> Any:
 
 
 @compiled
-def _multiply_keys(zeros: Any, work: Work, tile: Tile, queries: Pointer, shape: HeadShape, packing: Any) -> None:
+def _multiply_keys(zeros: Any, work: Work, tile: QueryTile, queries: Pointer, shape: HeadShape, packing: Any) -> None:
     for block in range(tile.first, tile.end):
         sums = zeros
         for index in range(shape.padded_size // CHANNELS):
@@ -204,7 +212,7 @@ def _multiply_keys(zeros: Any, work: Work, tile: Tile, queries: Pointer, shape: 
 
 
 @compiled
-def _multiply_values(zeros: Any, work: Work, tile: Tile, shape: HeadShape, packing: Any) -> None:
+def _multiply_values(zeros: Any, work: Work, tile: QueryTile, shape: HeadShape, packing: Any) -> None:
     for index in range(shape.padded_size // CHANNELS):
         sums = zeros
         for block in range(tile.first, tile.end):
@@ -214,7 +222,7 @@ def _multiply_values(zeros: Any, work: Work, tile: Tile, shape: HeadShape, packi
 
 
 @compiled
-def multiply_keys(work: Work, tile: Tile, queries: Pointer, shape: HeadShape, sealed: Any) -> None:
+def multiply_keys(work: Work, tile: QueryTile, queries: Pointer, shape: HeadShape, sealed: Any) -> None:
     """Into `work.logits`. Rows past the tile's last query may be computed too, and are never read."""
     queries += tile.query * shape.padded_size
     if tile.queries > _SHORT_TILE:
@@ -224,7 +232,7 @@ def multiply_keys(work: Work, tile: Tile, queries: Pointer, shape: HeadShape, se
 
 
 @compiled
-def multiply_values(work: Work, tile: Tile, shape: HeadShape, sealed: Any) -> None:
+def multiply_values(work: Work, tile: QueryTile, shape: HeadShape, sealed: Any) -> None:
     """From `work.weights` into `work.products`."""
     if tile.queries > _SHORT_TILE:
         _multiply_values(tile_of(TILE, no_sums()), work, tile, shape, _value_packing(sealed))

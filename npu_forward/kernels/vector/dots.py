@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core.codegen import get_host_cpu_features
 
-from npu_forward.kernels.compiler import primitive
+from npu_forward.kernels.program.compiler import primitive
 from npu_forward.kernels.vector.memory import row_addresses
 from npu_forward.kernels.vector.types import I8, I16, I32, VectorType, call, constant, shuffle, splat
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from npu_forward.kernels.compiler import compiled, primitive
+from npu_forward.kernels.program.compiler import compiled, primitive
 from npu_forward.kernels.vector.memory import lanes_below
 from npu_forward.kernels.vector.types import I32, LANES, Vector, VectorType, call, constant, operands, shuffle, suffix
 

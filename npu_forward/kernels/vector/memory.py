@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from npu_forward.kernels.compiler import primitive
+from npu_forward.kernels.program.compiler import primitive
 from npu_forward.kernels.vector.types import I8, I32, I64, LANES, VectorType, call, constant, splat, suffix
 
 CACHE_LINE = 64

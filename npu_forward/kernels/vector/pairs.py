@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from npu_forward.kernels.compiler import primitive
+from npu_forward.kernels.program.compiler import primitive
 from npu_forward.kernels.vector.dots import DOT_WORDS, join_registers, split_registers
 from npu_forward.kernels.vector.types import I32, VectorType, call, constant, shuffle, suffix
 

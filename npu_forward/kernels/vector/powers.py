@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from npu_forward.kernels.compiler import compiled, primitive
+from npu_forward.kernels.program.compiler import compiled, primitive
 from npu_forward.kernels.vector.dots import FORM, join_registers
 from npu_forward.kernels.vector.lanes import exp2, multiply_add
 from npu_forward.kernels.vector.types import I16, I32, LANES, Vector, call, shuffle

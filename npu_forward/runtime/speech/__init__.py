@@ -1,1 +1,1 @@
-"""Speech to text with Whisper, on the launches and the attention kernel of the text models."""
+"""Recordings and transcripts, whatever model turns the one into the other."""

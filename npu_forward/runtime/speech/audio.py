@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from npu_forward.errors import InputError
 from npu_forward.log import logger
 from npu_forward.paths import user_path
-from npu_forward.runtime.speech.config import SAMPLE_RATE
+from npu_forward.runtime.speech.options import SAMPLE_RATE
 
 type Samples = NDArray[np.float32]  # (channels, samples)
 type Audio = str | os.PathLike[str] | IO[bytes] | NDArray[np.floating]

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from npu_forward.runtime.options import Options
 
+SAMPLE_RATE = 16_000  # of the samples that a model takes
+
 
 class TranscriptionOptions(Options):
     language: str | None = None

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from npu_forward.errors import InputError
 from npu_forward.runtime.speech.languages import NAMES
 
-Format = Literal["text", "json", "srt", "vtt"]
+TranscriptFormat = Literal["text", "json", "srt", "vtt"]
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Transcript:
         words = {"words": [asdict(word) | {"word": word.word.strip()} for word in self.words]}
         return result | {"segments": segments} | (words if self.has_words else {})
 
-    def formatted(self, form: Format, max_chars: int | None = None) -> str:
+    def formatted(self, form: TranscriptFormat, max_chars: int | None = None) -> str:
         """`max_chars` cuts subtitles into shorter cues, between words, and so needs their times."""
         cues = self.segments
         if max_chars is not None:
@@ -74,7 +74,7 @@ class Transcript:
             return "".join(_srt_cue(number, segment) for number, segment in enumerate(cues, 1))
         if form == "vtt":
             return "WEBVTT\n\n" + "".join(map(_vtt_cue, cues))
-        raise InputError(f"the format {form!r} is not one of {', '.join(get_args(Format))}")
+        raise InputError(f"the format {form!r} is not one of {', '.join(get_args(TranscriptFormat))}")
 
 
 def _spelled(words: list[Word]) -> str:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
-from npu_forward.packs.names import CHAT_TEMPLATE, TOKENIZER
+from npu_forward.packs.format.names import CHAT_TEMPLATE, TOKENIZER
 
 if TYPE_CHECKING:
-    from npu_forward.packs.pack import Pack
+    from npu_forward.packs.format.pack import Pack
 
 
 @dataclass(frozen=True)

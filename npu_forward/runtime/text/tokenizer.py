@@ -9,7 +9,7 @@ from functools import cache, cached_property
 import tokenizers
 
 from npu_forward.errors import ContextOverflowError, InputError, ModelError
-from npu_forward.packs.names import TOKENIZER
+from npu_forward.packs.format.names import TOKENIZER
 from npu_forward.runtime.text.assets import TextAssets
 
 _TAG = re.compile("<.+>")

@@ -11,11 +11,11 @@ from npu_forward.errors import InputError
 from npu_forward.log import logger
 from npu_forward.paths import user_path
 from npu_forward.runtime.options import LoadOptions
+from npu_forward.tools.server.engine.messages import Load
+from npu_forward.tools.server.engine.supervisor import Supervisor
 from npu_forward.tools.server.failures import RequestError
-from npu_forward.tools.server.guard import is_loopback
-from npu_forward.tools.server.messages import Load
+from npu_forward.tools.server.http.guard import is_loopback
 from npu_forward.tools.server.options import API_KEY_VARIABLE, STALL_SECONDS, ServeOptions
-from npu_forward.tools.server.supervisor import Supervisor
 
 _GRACE_SECONDS = 2  # for the replies that say the drain is over
 _IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that it is they who close it
@@ -60,7 +60,7 @@ async def _serve(name: str, load: Load, listener: socket.socket, options: ServeO
     signals: list[int] = []
     try:
         await engine.spawn()  # it loads while this process does its slow imports
-        from npu_forward.tools.server.app import create_app
+        from npu_forward.tools.server.http.app import create_app
         from npu_forward.tools.server.service import Service
 
         service = Service(name, engine, await engine.wait_until_ready(), options)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from npu_forward.runtime.chat.readers import Reader
-from npu_forward.runtime.chat.turn import Part
+from npu_forward.runtime.batching.sequence import Request, Token
+from npu_forward.runtime.generation.chat.readers import Reader
+from npu_forward.runtime.generation.chat.turn import Part
 from npu_forward.runtime.options import GenerationOptions
 from npu_forward.runtime.sampling import Logprobs
-from npu_forward.runtime.sequence import Request, Token
-from npu_forward.tools.server.messages import Generate, Progress
+from npu_forward.tools.server.engine.messages import Generate, Progress
 
 
 class Prompt(NamedTuple):

@@ -9,19 +9,19 @@ from functools import cached_property
 from starlette.types import Receive
 
 from npu_forward.errors import InputError, ModelError
-from npu_forward.packs.pack import Pack
-from npu_forward.runtime.batcher import check_ids, check_prompt
-from npu_forward.runtime.chat.conversation import Chat
-from npu_forward.runtime.grammar import Grammars
+from npu_forward.packs.format.pack import Pack
+from npu_forward.runtime.batching.batcher import check_ids, check_prompt
+from npu_forward.runtime.batching.grammar import Grammars
+from npu_forward.runtime.generation.chat.conversation import Chat
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from npu_forward.runtime.text.tokenizer import Tokenizer
+from npu_forward.tools.server.engine.messages import Generate, Ready, Transcribe
+from npu_forward.tools.server.engine.supervisor import Inbox, Supervisor
 from npu_forward.tools.server.failures import RequestError, hung_up
 from npu_forward.tools.server.generation import Event, Generation
-from npu_forward.tools.server.messages import Generate, Ready, Transcribe
-from npu_forward.tools.server.metrics import Metrics
+from npu_forward.tools.server.http.metrics import Metrics
 from npu_forward.tools.server.options import MAX_TRANSCRIPTIONS, ServeOptions
-from npu_forward.tools.server.supervisor import Inbox, Supervisor
 
 _SECONDS_BETWEEN_WAKINGS = 1
 

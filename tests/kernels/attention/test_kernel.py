@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npu_forward.kernels.attention.kernel import LogitTap
-from npu_forward.kernels.team import Team
+from npu_forward.kernels.program.team import Team
 from tests.support.attention import Rig, Tokens, assert_close, causal, logits_of, oracle, random_tokens
 
 SINKS = np.array([-1.5, 0.5, 2, 4], np.float32)  # heads that share a KV head have different ones

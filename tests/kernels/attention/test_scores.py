@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from npu_forward.kernels.team import Team
+from npu_forward.kernels.program.team import Team
 from tests.support.attention import Rig, causal, logits_of, mass_of, new_scoring, random_tokens, softmax
 
 

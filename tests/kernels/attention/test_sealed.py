@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npu_forward.kernels.attention.pages import BLOCK
-from npu_forward.kernels.team import Team
+from npu_forward.kernels.program.team import Team
 from tests.support.attention import (
     FORMATS,
     Rig,

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from npu_forward.kernels.team import Team
+from npu_forward.kernels.program.team import Team
 from tests.support.attention import (
     FORMATS,
     Rig,

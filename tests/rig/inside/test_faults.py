@@ -8,10 +8,10 @@ import pytest
 
 from npu_forward import ForwardError
 from npu_forward.errors import LaunchError
-from npu_forward.kernels.xdna import xrt
-from npu_forward.kernels.xdna.manifest import digest, read_kernels
-from npu_forward.kernels.xdna.toolchain import STOCK_DESIGN
-from npu_forward.runtime.doctor import examine
+from npu_forward.kernels.backends.xdna import xrt
+from npu_forward.kernels.backends.xdna.manifest import digest, read_kernels
+from npu_forward.kernels.backends.xdna.toolchain import STOCK_DESIGN
+from npu_forward.runtime.device.doctor import examine
 from npu_forward.settings import read_settings
 from tests.support import tiny
 from tests.support.npu import mlir_aie, prefer_the_npu, with_kernels
@@ -162,7 +162,7 @@ def test_a_stream_that_breaks_a_limit_is_never_used(on_npu, kernels, expected, t
 
 @pytest.mark.parametrize(("backend", "rest"), [("auto", "stay on the CPU"), ("xdna", "are uploaded for each launch")])
 def test_weights_never_pass_the_memlock_limit(on_npu, expected, monkeypatch, capsys, backend, rest):
-    monkeypatch.setattr("npu_forward.kernels.xdna.backend.memlock_limit", lambda: 69 << 20)
+    monkeypatch.setattr("npu_forward.kernels.backends.xdna.backend.memlock_limit", lambda: 69 << 20)
     engine = on_npu(backend)
     assert engine.generate(PROMPT, **OPTIONS).ids == expected
     assert 0 < state(engine)["resident_bytes"] < 600_000
@@ -171,7 +171,7 @@ def test_weights_never_pass_the_memlock_limit(on_npu, expected, monkeypatch, cap
 
 
 def test_weights_never_take_the_last_of_the_memory(on_npu, expected, monkeypatch):
-    monkeypatch.setattr("npu_forward.kernels.xdna.backend.available_bytes", lambda: 400 << 20)
+    monkeypatch.setattr("npu_forward.kernels.backends.xdna.backend.available_bytes", lambda: 400 << 20)
     engine = on_npu("auto")
     assert engine.generate(PROMPT, **OPTIONS).ids == expected
     assert (state(engine)["resident_bytes"], set(state(engine)["launches"])) == (0, {"cpu"})

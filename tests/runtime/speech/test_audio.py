@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from npu_forward import InputError
+from npu_forward.runtime.models.whisper.features import Spectrogram
 from npu_forward.runtime.speech.audio import read_audio
-from npu_forward.runtime.speech.features import Spectrogram
 from tests.support.tiny_speech import chirp, write_audio
 
 

@@ -78,8 +78,8 @@ def test_a_request_whose_client_leaves_the_queue_is_never_run(babbler):
 def test_a_batch_check_mismatch_fails_only_its_request(babbler, tmp_path):
     fault = """
         import sys
-        if "npu_forward.tools.server.worker" in sys.orig_argv:
-            from npu_forward.runtime.forward import ForwardPass
+        if "npu_forward.tools.server.engine.process" in sys.orig_argv:
+            from npu_forward.runtime.models.decoder.forward import ForwardPass
             sound = ForwardPass.run
 
             def run(self, chunks):

@@ -1,0 +1,1 @@
+"""The launch contract, and the backends that meet it."""

@@ -1,0 +1,1 @@
+"""A pass as a list of compiled steps, the compiler that makes them, and the threads that walk them."""

@@ -1,0 +1,138 @@
+"""Turns kernels into machine code.
+
+A kernel is a function `kernel(task, scratch, *arguments)`. Its arguments are bound in Python and reach it as
+a block of 64-bit words: an array arrives as a typed pointer, an int as int64, a float as float32, None as
+None, and a NamedTuple of these as itself. Each combination of argument types is compiled separately.
+"""
+
+import functools
+import hashlib
+import re
+import struct
+import sys
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, cast
+
+import numba
+import numpy as np
+from numba import types
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from npu_forward.kernels.program.code_cache import CodeFile
+from npu_forward.settings import read_settings
+
+type Pointer = Any  # a NumPy array where it is bound, the address of its first element in a kernel
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, no allocation, and never fastmath
+
+
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
+    """Mark a kernel, or a function that kernels call. Neither can be called from Python."""
+    jit = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    return cast(Function, jit(function))
+
+
+def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
+    """A Numba intrinsic that sees constant arguments as literals."""
+    return cast(Callable[..., Any], intrinsic(prefer_literal=True)(typer))
+
+
+def flatten(value: Any, words: list[int]) -> Hashable:
+    """Append the words of `value`, and return a description of its type."""
+    if isinstance(value, np.ndarray):
+        if not value.flags.c_contiguous:
+            raise TypeError("kernels take contiguous arrays")
+        words.append(value.ctypes.data)
+        return cast(Hashable, value.dtype)
+    if isinstance(value, tuple):
+        return (type(value), *[flatten(member, words) for member in value])
+    if isinstance(value, float | np.floating):
+        words.append(struct.unpack("q", struct.pack("d", value))[0])
+        return "float32"
+    if value is None:
+        return "none"
+    words.append(int(value))
+    return "int64"
+
+
+def _numba_type(description: Any) -> Any:
+    if isinstance(description, np.dtype):
+        return types.CPointer(numba.from_dtype(description))
+    if isinstance(description, str):
+        return getattr(types, description)
+    container, *members = description
+    member_types = [_numba_type(member) for member in members]
+    return types.BaseTuple.from_types(member_types, None if container is tuple else container)
+
+
+def _unflattener(arguments_type: Any) -> Callable[..., Any]:
+    """The inverse of `flatten` for one type, as a primitive."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        taken = 0
+
+        def take(wanted: Any) -> Any:
+            nonlocal taken
+            if isinstance(wanted, types.BaseTuple):
+                return context.make_tuple(builder, wanted, [take(member) for member in wanted])
+            if wanted == types.none:
+                return context.get_dummy_value()
+            word = builder.load(builder.gep(arguments[0], [context.get_constant(types.int64, taken)]))
+            taken += 1
+            if wanted == types.float32:
+                double = builder.bitcast(word, context.get_value_type(types.float64))
+                return context.cast(builder, double, types.float64, wanted)
+            return word if wanted == types.int64 else builder.inttoptr(word, context.get_value_type(wanted))
+
+        return take(arguments_type)
+
+    return primitive(lambda _typing, words: (arguments_type(words), generate))
+
+
+@functools.cache
+def _source(module: str) -> str:
+    return Path(str(sys.modules[module].__file__)).read_text("utf-8")
+
+
+@functools.cache
+def _sources_digest(module: str) -> str:
+    """Digest of a module and every kernel module below it. Numba's own stamp covers one file only."""
+    modules = [module]
+    for importer in modules:
+        imported = re.findall(r"^from (npu_forward\.kernels[\w.]*) import", _source(importer), re.MULTILINE)
+        modules += [name for name in dict.fromkeys(imported) if name in sys.modules and name not in modules]
+    return hashlib.sha256("".join(map(_source, modules)).encode()).hexdigest()
+
+
+@functools.cache
+def _target() -> Hashable:
+    """All that machine code depends on, apart from its source."""
+    return sys.implementation.cache_tag, numba.__version__, cpu_target.target_context.codegen().magic_tuple()
+
+
+kernel: Any  # the two globals of `_entry`, which each compiled copy of it gets its own values for
+unflatten: Any
+
+
+def _entry(task: int, scratch: Pointer, words: Pointer) -> None:
+    kernel(task, scratch, *unflatten(words))  # noqa: F821
+
+
+@functools.cache
+def entry_point(function: Any, description: Hashable) -> Any:
+    """The C function `(task, scratch, words)` that calls a kernel on arguments of this description."""
+    identity = _sources_digest(function.__module__), description, _target()
+    name = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+    namespace = {"kernel": function, "unflatten": _unflattener(_numba_type(description))}
+    entry = FunctionType(_entry.__code__, {"__name__": __name__, **namespace}, name)
+    entry.__qualname__ = name  # cached objects share one symbol table
+    arguments = types.int64, types.CPointer(types.float32), types.CPointer(types.int64)
+    folder = Path(numba.config.CACHE_DIR or read_settings().home / "compiled")
+    callback = CFunc(entry, (arguments, types.void), locals={}, options=dict(_OPTIONS))
+    callback._cache = CodeFile(folder / f"{name}.code")
+    callback.compile()
+    return callback

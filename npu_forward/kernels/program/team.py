@@ -1,0 +1,214 @@
+"""The threads that walk a program.
+
+Numba's own threading layers are not used. They fork and join once per step, the fast ones are not in its
+wheel, and they stall when a thread loses its core. Here a pass is one call; each thread starts on its own
+share of a step's tasks and then takes what is left of the others', so a late thread holds up nobody.
+"""
+
+import ctypes
+import os
+import threading
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_forward.kernels.program.buffers import zeros
+from npu_forward.kernels.program.compiler import Pointer, compiled
+from npu_forward.kernels.program.steps import (
+    COUNT,
+    ENTRY,
+    RECORD,
+    STREAM,
+    STREAM_BYTES,
+    TASKS_PER_COUNT,
+    WORDS,
+    Program,
+    Step,
+)
+from npu_forward.kernels.vector.atomics import call_entry_point, fetch_add, pause, read, yield_core
+from npu_forward.kernels.vector.memory import CACHE_LINE, pointer_to, prefetch
+
+SCRATCH_FLOATS = 1 << 19
+_MAX_STEPS = 4096  # of one walk
+_LINE = 2 * CACHE_LINE // 8  # counters sit two cache lines apart, since cores fetch lines in pairs
+_SPINS_BEFORE_YIELDING = 512
+_SPINS_BEFORE_SLEEPING = 8192  # a few milliseconds: longer than the gap between two passes
+_WARM_BYTES = 256 << 10  # of the next stream, that a waiting thread may pull into its cache
+
+# Cells of `_Board.state`. The epoch is odd while a walk is open for helpers to join.
+_EPOCH, _RECORDS, _STEPS, _STOP, _HELPING = 0, 1, 2, 3, _LINE
+
+
+class _Board(NamedTuple):
+    state: Pointer
+    counters: Pointer  # int64 (steps, threads + 1, _LINE): tasks claimed of each share, then finished and in all
+    threads: int
+
+
+@compiled
+def _relax(spins: int) -> None:
+    if spins < _SPINS_BEFORE_YIELDING:
+        pause()
+    else:
+        yield_core()
+
+
+@compiled
+def _work(thread: int, threads: int, scratch: Pointer, record: Pointer, tasks: int, claimed: Pointer) -> int:
+    """Run tasks until none is unclaimed, and return how many this thread ran."""
+    ran = 0
+    for turn in range(threads):
+        share = (thread + turn) % threads
+        first, end = tasks * share // threads, tasks * (share + 1) // threads
+        while first + read(claimed + share * _LINE) < end:
+            task = first + fetch_add(claimed + share * _LINE, 1)
+            if task < end:
+                call_entry_point(record[ENTRY], task, scratch, record[WORDS])
+                ran += 1
+    return ran
+
+
+@compiled
+def _task_count(record: Pointer, agreed: Pointer) -> int:
+    """The count that the step had when the first thread reached it, which leaves it in `agreed`, plus one.
+
+    A later step may rewrite the count while a late thread is only arriving. The count is read before `agreed`: if
+    that is still unset then, no thread has passed this step, and the count was its own.
+    """
+    tasks: int = read(pointer_to(np.int64, record[COUNT])) * record[TASKS_PER_COUNT]
+    earlier: int = read(agreed)
+    if earlier:
+        return earlier - 1
+    agreed[0] = tasks + 1
+    return tasks
+
+
+@compiled
+def _walk(thread: int, scratch: Pointer, board: _Board) -> None:
+    records, steps, threads = pointer_to(np.int64, board.state[_RECORDS]), board.state[_STEPS], board.threads
+    streaming, warm, warm_end = -1, 0, 0  # the next step with a stream, and this thread's part of it
+    for step in range(steps):
+        if streaming <= step:
+            streaming = step + 1
+            while streaming < steps and records[streaming * RECORD + STREAM] == 0:
+                streaming += 1
+            warm = warm_end = 0
+            if streaming < steps:
+                ahead = records + streaming * RECORD
+                warm = ahead[STREAM] + ahead[TASKS_PER_COUNT] * thread // threads * ahead[STREAM_BYTES]
+                warm_end = warm + _WARM_BYTES
+        record = records + step * RECORD
+        claimed = board.counters + step * (threads + 1) * _LINE
+        finished = claimed + threads * _LINE
+        tasks = _task_count(record, finished + 1)
+        ran = _work(thread, threads, scratch, record, tasks, claimed)
+        if ran:
+            fetch_add(finished, ran)
+        spins = 0
+        while read(finished) < tasks:
+            if warm < warm_end:
+                for _ in range(8):
+                    prefetch(pointer_to(np.int8, warm))
+                    warm += CACHE_LINE
+            else:
+                _relax(spins)
+                spins += 1
+
+
+@compiled
+def _lead(thread: int, scratch: Pointer, board: _Board) -> None:
+    for counter in range(board.state[_STEPS] * (board.threads + 1)):
+        board.counters[counter * _LINE] = board.counters[counter * _LINE + 1] = 0
+    fetch_add(board.state + _EPOCH, 1)
+    _walk(thread, scratch, board)
+    fetch_add(board.state + _EPOCH, 1)
+    spins = 0
+    while read(board.state + _HELPING):
+        _relax(spins)
+        spins += 1
+
+
+@compiled
+def _help(thread: int, scratch: Pointer, board: _Board) -> None:
+    """Join each walk that opens, and return when none has for a while."""
+    walked, spins = 0, 0
+    while spins < _SPINS_BEFORE_SLEEPING and not read(board.state + _STOP):
+        epoch = read(board.state + _EPOCH)
+        if epoch % 2 == 0 or epoch == walked:
+            _relax(spins)
+            spins += 1
+            continue
+        fetch_add(board.state + _HELPING, 1)
+        if read(board.state + _EPOCH) == epoch:  # still open, and now the leader waits for this thread
+            _walk(thread, scratch, board)
+        fetch_add(board.state + _HELPING, -1)
+        walked, spins = epoch, 0
+
+
+class _Member:
+    """One thread's call into compiled code. ctypes releases the GIL for its duration."""
+
+    def __init__(self, step: Step, thread: int) -> None:
+        self._step = step
+        self._scratch = zeros(SCRATCH_FLOATS, np.float32)
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+        self._function = prototype(step.entry.address)
+        self._arguments = (thread, self._scratch.ctypes.data, step.words.ctypes.data)
+
+    def __call__(self) -> None:
+        self._function(*self._arguments)
+
+
+def _serve(member: _Member, wanted: threading.Event, board: _Board) -> None:
+    while wanted.wait() and not board.state[_STOP]:
+        wanted.clear()
+        member()
+        if board.state[_STOP]:
+            return
+
+
+def _dismiss(board: _Board, helpers: list[tuple[threading.Thread, threading.Event]]) -> None:
+    board.state[_STOP] = 1
+    for thread, wanted in helpers:
+        wanted.set()
+        if thread is not threading.current_thread():
+            thread.join()
+
+
+class Team:
+    """The calling thread and `threads - 1` helpers. One thread at a time may call `run`."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._start()
+
+    def _start(self) -> None:
+        self._process = os.getpid()
+        counters = zeros((_MAX_STEPS, self.threads + 1, _LINE), np.int64)
+        self._board = _Board(zeros(2 * _LINE, np.int64), counters, self.threads)
+        self._leader = _Member(Step(_lead, self._board), 0)
+        self._helpers = []
+        for index in range(1, self.threads):
+            wanted = threading.Event()
+            arguments = (_Member(Step(_help, self._board), index), wanted, self._board)
+            thread = threading.Thread(target=_serve, args=arguments, name="npu-forward", daemon=True)
+            thread.start()
+            self._helpers.append((thread, wanted))
+        self.close = weakref.finalize(self, _dismiss, self._board, self._helpers)
+
+    def run(self, program: Program, first: int = 0, end: int | None = None) -> None:
+        """Walk steps `first` to `end - 1`."""
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._start()
+        end = len(program.steps) if end is None else end
+        for start in range(first, end, _MAX_STEPS):
+            self._board.state[_RECORDS] = program.address + start * RECORD * 8
+            self._board.state[_STEPS] = min(end - start, _MAX_STEPS)
+            for _, wanted in self._helpers:
+                if not wanted.is_set():
+                    wanted.set()
+            self._leader()
+
+    def run_steps(self, *steps: Step) -> None:
+        self.run(Program(steps))

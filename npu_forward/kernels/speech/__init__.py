@@ -1,1 +1,0 @@
-"""Whisper's host steps. Its launches and its attention are those of every other model."""

@@ -1,0 +1,1 @@
+"""The compiled host steps that run between launches, which every backend shares."""

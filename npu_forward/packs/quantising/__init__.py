@@ -1,0 +1,1 @@
+"""From float matrices to the integers and scales that a pack holds."""

@@ -1,0 +1,171 @@
+"""What a model family wants in its pack, and the conversion that follows it one tensor at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import ModelError
+from npu_forward.kernels.launch.weights import PANEL
+from npu_forward.kernels.program.buffers import padded, round_up
+from npu_forward.kernels.program.team import Team
+from npu_forward.packs.format.tensor_file import DTYPES
+from npu_forward.packs.format.writer import PackWriter
+from npu_forward.packs.quantising.quantiser import Quantiser
+from npu_forward.packs.quantising.statistics import InputStatistics
+from npu_forward.packs.readers.checkpoint import Checkpoint
+from npu_forward.progress import track
+
+_BLOCK_FLOATS = 1 << 19
+# Error feedback costs the square of the input width. int8 gains less by it than int4, so it goes without past this
+# width, and in projections that narrow their input.
+_WIDEST_INT8_FEEDBACK = 2048
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Recipe(Protocol):
+    def shapes(self) -> Shapes:
+        """The checkpoint's tensors that it reads."""
+
+    def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team, /) -> None: ...
+
+
+def _row_slices(rows: int, width: int, multiple: int = PANEL) -> list[slice]:
+    step = round_up(max(_BLOCK_FLOATS // width, 1), multiple)
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+
+@dataclass(frozen=True)
+class VectorRecipe:
+    """Floats that stay floats, with zeros after each row up to a whole panel."""
+
+    name: str
+    source: str
+    width: int
+    offset: float = 0  # added to every value
+    rows: int | None = None  # None for a lone vector
+
+    def shapes(self) -> Shapes:
+        return {self.source: (self.width,) if self.rows is None else (self.rows, self.width)}
+
+    def tensors(self, checkpoint: Checkpoint, _team: Team) -> dict[str, NDArray[Any]]:
+        return {self.name: padded(checkpoint.floats(self.source) + np.float32(self.offset), PANEL)}
+
+    def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team) -> None:
+        writer.add_tensors(self.tensors(checkpoint, team))
+
+
+@dataclass(frozen=True)
+class TableRecipe:
+    """An embedding, kept in the checkpoint's float type."""
+
+    name: str
+    source: str
+    rows: int
+    width: int
+
+    def shapes(self) -> Shapes:
+        return {self.source: (self.rows, self.width)}
+
+    def write(self, checkpoint: Checkpoint, writer: PackWriter, _team: Team) -> None:
+        table = np.empty((self.rows, self.width), DTYPES[checkpoint.tensors[self.source].dtype])
+        for rows in _row_slices(self.rows, self.width):
+            table[rows] = checkpoint.floats(self.source, rows)
+        writer.end_shard()
+        writer.add_tensors({self.name: table})
+        writer.end_shard()
+
+
+@dataclass(frozen=True)
+class ProjectionRecipe:
+    """Linear layers with one input, fused along their outputs. For experts, a stack of such matrices."""
+
+    name: str
+    inputs: int
+    layers: dict[str, int]  # the checkpoint's name, without ".weight" and with {} for the expert, and its outputs
+    has_bias: bool = False
+    aligned: bool = False  # whether each layer starts on a panel of its own
+    matrices: int = 1
+    own_inputs: bool = False  # whether each matrix has an input of its own, and so its own statistics
+
+    def shapes(self) -> Shapes:
+        layers = [layer for matrix in range(self.matrices) for layer in self._layers(matrix).items()]
+        weights: Shapes = {f"{layer}.weight": (rows, self.inputs) for layer, rows in layers}
+        return weights | {f"{layer}.bias": (rows,) for layer, rows in layers if self.has_bias}
+
+    def new_statistics(self) -> list[InputStatistics]:
+        return [InputStatistics(round_up(self.inputs, PANEL)) for _ in range(self.matrices if self.own_inputs else 1)]
+
+    def tensors(
+        self,
+        checkpoint: Checkpoint,
+        team: Team,
+        statistics: Sequence[InputStatistics] | None = None,
+        four_bits: bool = False,
+    ) -> dict[str, NDArray[Any]]:
+        """Uses up the statistics."""
+        multiple = PANEL if self.aligned else 1
+        shape = (sum(round_up(rows, multiple) for rows in self.layers.values()), self.inputs)
+        quantiser = Quantiser(team, self.name, shape, self.matrices, four_bits)
+        feeds_back = four_bits or (statistics is not None and self.inputs <= min(shape[0], _WIDEST_INT8_FEEDBACK))
+        for index, seen in enumerate(statistics or self.new_statistics()):
+            matrices = [index] if self.own_inputs else range(self.matrices)
+            quantiser.prepare(seen.profile(partial(self._column_squares, checkpoint, matrices), feeds_back))
+            for matrix in matrices:
+                biases = [checkpoint.floats(f"{layer}.bias") for layer in self._layers(matrix) if self.has_bias]
+                bias = np.concatenate([padded(part, multiple) for part in biases]) if biases else None
+                quantiser.fill(
+                    matrix, self._blocks(checkpoint, matrix, PANEL * team.threads if feeds_back else PANEL), bias
+                )
+        return quantiser.tensors(self.own_inputs)
+
+    def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team) -> None:
+        writer.add_tensors(self.tensors(checkpoint, team))
+
+    def _layers(self, matrix: int) -> dict[str, int]:
+        return {layer.format(matrix): rows for layer, rows in self.layers.items()}
+
+    def _column_squares(self, checkpoint: Checkpoint, matrices: Sequence[int]) -> NDArray[np.float64]:
+        """Each fused layer counts the same: values have far smaller weights than queries, and matter no less."""
+        squares = np.zeros((len(self.layers), self.inputs))
+        for matrix in matrices:
+            for total, (layer, outputs) in zip(squares, self._layers(matrix).items(), strict=True):
+                for rows in _row_slices(outputs, self.inputs):
+                    block = checkpoint.floats(f"{layer}.weight", rows)
+                    total += np.einsum("ij,ij->j", block, block)
+        return np.asarray((squares / np.maximum(squares.sum(axis=1, keepdims=True), 1e-30)).sum(axis=0))
+
+    def _blocks(self, checkpoint: Checkpoint, matrix: int, multiple: int) -> Iterator[NDArray[np.float32]]:
+        carried = np.empty((0, self.inputs), np.float32)  # rows that do not fill a panel yet
+        for layer, outputs in self._layers(matrix).items():
+            for rows in _row_slices(outputs, self.inputs, multiple):
+                block = checkpoint.floats(f"{layer}.weight", rows)
+                block = padded(block, PANEL, 0) if self.aligned else block
+                block = np.concatenate([carried, block]) if len(carried) else block
+                whole, carried = np.split(block, [len(block) // PANEL * PANEL])
+                if len(whole):
+                    yield whole
+        if len(carried):
+            yield carried
+
+
+def check_tensors(checkpoint: Checkpoint, recipes: Sequence[Recipe], ignored: Sequence[str]) -> None:
+    """Refuses a checkpoint with a tensor that no recipe reads, unless its name ends in one of `ignored`."""
+    shapes = {name: shape for recipe in recipes for name, shape in recipe.shapes().items()}
+    for name, shape in shapes.items():
+        checkpoint.check_shape(name, shape)
+    if unknown := sorted(name for name in checkpoint.names - shapes.keys() if not name.endswith(tuple(ignored))):
+        label = checkpoint.tensors[unknown[0]].label
+        raise ModelError(f"the checkpoint has a tensor that its architecture does not use: {label}")
+
+
+def convert(
+    checkpoint: Checkpoint, recipes: Sequence[Recipe], ignored: Sequence[str], writer: PackWriter, team: Team
+) -> None:
+    """Write a model's tensors without calibration."""
+    check_tensors(checkpoint, recipes, ignored)
+    for recipe in track(recipes, "importing"):
+        recipe.write(checkpoint, writer, team)

@@ -1,0 +1,1 @@
+"""Checkpoints as they are published: where they come from, and their file formats."""

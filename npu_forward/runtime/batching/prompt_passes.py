@@ -1,0 +1,38 @@
+"""The attention that each token of a prompt gets from the prompt's last ones."""
+
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import InputError
+from npu_forward.kernels.attention.pages import BLOCK
+from npu_forward.kernels.attention.scores import CERTAINTY, MAX_MASS
+from npu_forward.kernels.attention.steps import Scoring
+from npu_forward.progress import track
+from npu_forward.runtime.batching.batcher import Batcher, check_prompt
+from npu_forward.runtime.cache.pages import MAX_ROWS, blocks_for
+from npu_forward.runtime.cache.sparse_prefill import sparse_end
+from npu_forward.runtime.models.decoder.attention import Chunk
+
+
+def prompt_scores(batcher: Batcher, ids: Sequence[int], window: int | None) -> NDArray[np.float32]:
+    forward = batcher.forward
+    check_prompt(ids, forward.vocabulary, forward.context)
+    if window is not None and (not isinstance(window, numbers.Integral) or window < 0):
+        raise InputError(f"window is a number of tokens, 0 or more, not {window!r}")
+    window = min(1 if window is None else int(window), len(ids))
+    if window > (most := MAX_MASS // forward.decoder.num_attention_heads):
+        raise InputError(f"window is at most {most} tokens for this model")
+    mass, cache = np.zeros((forward.layers, blocks_for(len(ids)) * BLOCK), np.int64), forward.new_cache()
+    dense_from = sparse_end(len(ids), window) if forward.is_sparse else 0
+    batcher.make_room(cache.pages_needed(len(ids)))
+    try:
+        for start in track(range(0, len(ids) if window else 0, MAX_ROWS), "reading the prompt"):
+            tokens = ids[start : start + MAX_ROWS]
+            scored = start + len(tokens) - (len(ids) - window)
+            forward.run([Chunk(tokens, cache, 0, dense_from, Scoring(mass, scored) if scored > 0 else None)])
+    finally:
+        cache.release()
+    return (mass[:, : len(ids)] / CERTAINTY).astype(np.float32)

@@ -1,0 +1,51 @@
+"""Tool calls out of the text that a model wrote for them."""
+
+import json
+import re
+from typing import Any
+
+from npu_forward.runtime.generation.chat.formats import ARGS, CALL_ID, CallFormat
+from npu_forward.runtime.generation.chat.turn import ToolCall
+
+_DECODER = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
+_NAMED = re.compile(rf"\s*([\w.-]+)\s*(?:{re.escape(CALL_ID)}\s*\w*\s*)?{re.escape(ARGS)}\s*")
+_GAP = re.compile(r"[\s;,]*")
+_MALFORMED = (ValueError, KeyError, TypeError, RecursionError)
+
+
+def _call(name: Any, arguments: Any) -> ToolCall:
+    if isinstance(arguments, str):
+        arguments = _DECODER.decode(arguments)
+    if not (isinstance(name, str) and name.isprintable() and isinstance(arguments, dict)):
+        raise TypeError
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    text.encode()  # refuses half a surrogate pair
+    return ToolCall(name, text)
+
+
+def _from_object(call: Any) -> ToolCall:
+    return _call(call["name"], call.get("arguments", call.get("parameters", {})))
+
+
+def call_with(name: str, arguments: str) -> ToolCall | None:
+    try:
+        return _call(name, arguments)
+    except _MALFORMED:
+        return None
+
+
+def parse_calls(body: str, call_format: CallFormat) -> tuple[list[ToolCall], str]:
+    """The whole calls that `body` starts with, and the text after them."""
+    calls: list[ToolCall] = []
+    done = 0
+    try:
+        if call_format.body == "named" and (head := _NAMED.match(body)):
+            arguments, end = _DECODER.raw_decode(body, head.end())
+            return [_call(head[1], arguments)], body[end:]
+        while gap := _GAP.match(body, done):
+            value, end = _DECODER.raw_decode(body, gap.end())
+            calls += [_from_object(each) for each in (value if isinstance(value, list) else [value])]
+            done = end
+    except _MALFORMED:
+        pass
+    return calls, body[done:]

@@ -1,0 +1,110 @@
+"""Writes the grammar of one turn, in llguidance's Lark: optional reasoning, then content or tool calls."""
+
+import json
+
+from npu_forward.runtime.generation.chat import formats
+from npu_forward.runtime.generation.chat.formats import CallFormat, marker_id
+from npu_forward.runtime.generation.chat.turn import NO_PARAMETERS, Layout, Schema, Tool, Wishes
+from npu_forward.runtime.text.tokenizer import Tokenizer
+
+_TERMINALS = ["TEXT: /(?s:.*)/", r"PROSE: /(\s*[^\[{\s](?s:.*))?/", r"SPACE: /[ \n]{1,2}/"]
+# White space is bounded, or a model that would rather not go on could fill its whole answer with it.
+_CONTENT_STYLE = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
+_ARGUMENTS_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text) if text else ""
+
+
+def _talk(style: CallFormat | None) -> str:
+    """Free text that cannot be taken for a call without its marker."""
+    return "PROSE" if style and style.unmarked else "TEXT"
+
+
+def _arguments_schema(tool: Tool) -> Schema:
+    """Only a strict tool is refused for a keyword that cannot be enforced."""
+    schema: Schema = {"type": "object"} | (tool.parameters or NO_PARAMETERS)
+    if set(schema) <= {"type", "title", "description", "properties", "required", "$defs"} and "properties" in schema:
+        required, listed = schema.get("required", []), schema["properties"]
+        if isinstance(required, list) and isinstance(listed, dict) and all(str(key) in listed for key in required):
+            schema["additionalProperties"] = False  # no function wants arguments that it has not named
+    return schema | {"x-guidance": _ARGUMENTS_STYLE | {"lenient": not tool.strict}}
+
+
+class _Writer:
+    def __init__(self, tokenizer: Tokenizer, wishes: Wishes) -> None:
+        self._tokenizer, self._wishes = tokenizer, wishes
+        self._tools = wishes.required or wishes.tools
+        self.rules: list[str] = []
+
+    def tagged(self, layout: Layout) -> str:
+        wishes, answers = self._wishes, []
+        if not wishes.required:
+            answers.append(self._content(free=_talk(layout.calls if self._tools else None)))
+        if layout.calls and self._tools:
+            answers.append(self._calls(layout.calls, after_text=not wishes.required and wishes.schema is None))
+        answer = self._rule(" | ".join(answers))
+        if not layout.reasoning:
+            return answer
+        rest = f"{self._text_until(layout.reasoning.closing)} SPACE?"
+        return f"{rest} {answer}" if layout.is_reasoning else f"({self._marker(layout.reasoning[0])} {rest})? {answer}"
+
+    def channels(self) -> str:
+        names = formats.START, formats.CHANNEL, formats.CONSTRAIN, formats.MESSAGE
+        start, channel, constrain, message = map(self._marker, names)
+        answers = [
+            f'{_literal(f"commentary to=functions.{tool.name} ")} {constrain}? "json" {message} {self._json(tool)}'
+            for tool in self._tools
+        ]
+        if not self._wishes.required:
+            answers.append(f'"final" (" " {constrain} "json")? {message} {self._content(free="TEXT")}')
+        analysis = f'"analysis" {message} {self._text_until(formats.END)} {start} "assistant" {channel}'
+        return f"{channel} ({analysis})? ({' | '.join(answers)})"
+
+    def _content(self, free: str) -> str:
+        schema = self._wishes.schema
+        return free if schema is None else self._rule(f"%json {json.dumps(schema | {'x-guidance': _CONTENT_STYLE})}")
+
+    def _calls(self, style: CallFormat, after_text: bool) -> str:
+        parallel = style.parallel and self._wishes.parallel
+        body = self._rule(" | ".join(self._call(style, tool) for tool in self._tools))
+        if style.body == "list":
+            body = f'SPACE? "[" {body} (", " {body})* "]"' if parallel else f'SPACE? "[" {body} "]"'
+        padding, opening = _literal(style.padding), self._marker(style.opening)
+        rest = self._rule(f"{padding} {body} {padding} {self._marker(style.closing)}")
+        first = opening
+        if after_text and opening:  # every way in which the reader would see a call begin
+            starts = " | ".join(self._text_until(marker, _talk(style)) for marker in style.openings)
+            first = f"({starts})?" if style.unmarked else f"({starts})"
+        further = f"({padding} {opening} {rest})*" if parallel and style.body != "list" else ""
+        return f"{first} {rest} {further}"
+
+    def _call(self, style: CallFormat, tool: Tool) -> str:
+        if style.body == "named":
+            call_id = f"{self._marker(formats.CALL_ID)} /[a-zA-Z0-9]{{9}}/" if style.writes_ids else ""
+            return f"{_literal(tool.name)} {call_id} {self._marker(formats.ARGS)} {self._json(tool)}"
+        head = f'{{"name": {json.dumps(tool.name)}, "{style.arguments_key}": '
+        return f'{_literal(head)} {self._json(tool)} "}}"'
+
+    def _json(self, tool: Tool) -> str:
+        return self._rule(f"%json {json.dumps(_arguments_schema(tool))}")  # its own root, for its own $refs
+
+    def _marker(self, marker: str) -> str:
+        token = marker_id(self._tokenizer, marker)
+        return _literal(marker) if token is None else f"<[{token}]>"
+
+    def _text_until(self, marker: str, text: str = "TEXT") -> str:
+        is_spelled = marker_id(self._tokenizer, marker) is None
+        return self._rule(f"{text} {self._marker(marker)}", "[lazy]" if is_spelled else "")
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule{len(self.rules)}"
+        self.rules.append(f"{name}{options}: {body}")
+        return name
+
+
+def write_grammar(tokenizer: Tokenizer, layout: Layout, wishes: Wishes) -> str:
+    writer = _Writer(tokenizer, wishes)
+    start = writer.channels() if layout.calls is formats.HARMONY else writer.tagged(layout)
+    return "\n".join([f"start: {start}", *writer.rules, *_TERMINALS])

@@ -1,0 +1,1 @@
+"""Each kind of model: how it is recognised, imported and laid out as a program."""

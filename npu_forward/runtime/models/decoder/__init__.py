@@ -1,0 +1,1 @@
+"""Language models: their families, their import, and the one forward pass."""

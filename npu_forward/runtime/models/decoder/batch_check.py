@@ -1,0 +1,53 @@
+"""`NPU_BATCH_CHECK`: computes every row of a pass alone too, and compares the logits bit for bit."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import BatchCheckError
+from npu_forward.log import logger
+from npu_forward.runtime.models.decoder.attention import Chunk
+from npu_forward.runtime.models.decoder.forward import ForwardPass
+
+
+def check_batch(forward: ForwardPass, chunks: Sequence[Chunk]) -> list[BatchCheckError | None]:
+    """Each chunk's mismatch, if any. Call it before the real pass: it leaves caches, costs and counts as they were."""
+    if sum(len(chunk.tokens) for chunk in chunks) == 1:
+        return [None]
+    with forward.launcher.unrecorded():
+        with _on_trial(chunks) as trials:
+            batched = forward.run(trials).copy()
+        alone = np.empty_like(batched)
+        with _on_trial(chunks) as trials:
+            singles = (Chunk([token], trial.cache) for trial in trials for token in trial.tokens)
+            for row, single in enumerate(singles):
+                alone[row] = forward.run([single])[0]
+    ends = np.cumsum([len(chunk.tokens) for chunk in chunks])[:-1]
+    pairs = zip(np.split(alone.view(np.uint32), ends), np.split(batched.view(np.uint32), ends), strict=True)
+    return [compare_rows(*pair) for pair in pairs]
+
+
+@contextmanager
+def _on_trial(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    """The same tokens on borrowed caches, with every row wanted."""
+    trials = [Chunk(chunk.tokens, chunk.cache.borrow(), len(chunk.tokens)) for chunk in chunks]
+    try:
+        yield trials
+    finally:
+        for trial in trials:
+            trial.cache.release()
+
+
+def compare_rows(alone: NDArray[np.uint32], batched: NDArray[np.uint32]) -> BatchCheckError | None:
+    differs = alone != batched
+    differing = int(differs.any(axis=1).sum())
+    line = f"[batchcheck] rows M={len(alone)} identical={len(alone) - differing} differing={differing}"
+    if not differing:
+        logger().info(line)
+        return None
+    row, index = divmod(int(differs.argmax()), alone.shape[1])
+    bits = f"seq={int(alone[row, index]):#010x} bat={int(batched[row, index]):#010x}"
+    logger().info(f"{line} first row={row} index={index} {bits}")
+    return BatchCheckError(f"NPU_BATCH_CHECK: {differing} of {len(alone)} batched rows differ from the same rows alone")

@@ -1,0 +1,41 @@
+"""From the options to the format of the cache's sealed blocks."""
+
+from npu_forward.errors import InputError
+from npu_forward.kernels.attention.pages import CHANNELS, HeadShape
+from npu_forward.kernels.attention.sealed import SealedFormat
+from npu_forward.packs.format.pack import Pack
+from npu_forward.runtime.models.decoder.families.config import DecoderConfig
+from npu_forward.runtime.options import LoadOptions
+
+# By the bits of a code. Up to these, the error stays within half as much again as it is without a bias.
+_LARGEST_KEY_BIAS = {8: 8.0, 4: 3.0}
+
+
+def sealed_format(options: LoadOptions, shape: HeadShape) -> SealedFormat | None:
+    """None for the 16-bit cache."""
+    if options.kv == "16bit":
+        return None
+    group = CHANNELS if options.kv_group is None else options.kv_group
+    if options.kv_group and (group % CHANNELS or shape.size % group):
+        raise InputError(
+            f"kv_group must be a multiple of {CHANNELS} that divides the model's head size of {shape.size},"
+            " or 0 for a whole head"
+        )
+    symmetric = options.kv == "i8"
+    by_channel = not symmetric if options.kv_keys is None else options.kv_keys == "channel"
+    return SealedFormat.of(shape, bits=int(options.kv[1]), symmetric=symmetric, keys_by_channel=by_channel, group=group)
+
+
+def check_keys_by_token(pack: Pack, decoder: DecoderConfig, bits: int) -> None:
+    """A range that a token's channels share is spent on the largest bias, and leaves the others a few steps."""
+    if not (decoder.attention_bias or decoder.qkv_bias):
+        return
+    sizes = decoder.qkv_sizes
+    for layer in range(decoder.num_hidden_layers):
+        projection = pack.projection(f"layers.{layer}.attn_qkv", decoder.hidden_size, sum(sizes.values()))
+        largest = abs(projection.bias[0, sizes["q"] : sizes["q"] + sizes["k"]]).max()
+        if largest > _LARGEST_KEY_BIAS[bits]:
+            raise InputError(
+                f"this model's keys have biases of up to {largest:.0f}, which makes kv=i8 and kv_keys=token"
+                " inaccurate; use kv=u8 or kv=u4, with their keys by channel"
+            )

@@ -1,0 +1,119 @@
+"""Converts a decoder layer by layer, so that memory holds one layer and the text's hidden states at a time."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.errors import ModelError
+from npu_forward.kernels.attention.pages import HeadShape
+from npu_forward.kernels.launch.weights import PANEL
+from npu_forward.kernels.program.buffers import padded
+from npu_forward.kernels.program.steps import Program
+from npu_forward.kernels.program.team import Team
+from npu_forward.kernels.steps.projection import Input
+from npu_forward.packs.format.pack import Tensors, rotation_of, rotation_parts
+from npu_forward.packs.format.writer import PackWriter
+from npu_forward.packs.quantising.quantiser import hartley_matrix
+from npu_forward.packs.quantising.recipe import ProjectionRecipe, check_tensors
+from npu_forward.packs.quantising.statistics import InputStatistics
+from npu_forward.packs.readers.checkpoint import Checkpoint
+from npu_forward.progress import track
+from npu_forward.runtime.cache.pages import PagePool, SequenceCache, blocks_for
+from npu_forward.runtime.models.decoder.attention import AttentionLayers, Chunk
+from npu_forward.runtime.models.decoder.calibration.passages import PASSAGE
+from npu_forward.runtime.models.decoder.families import layouts, recipes
+from npu_forward.runtime.models.decoder.families.config import DecoderConfig
+from npu_forward.runtime.models.decoder.layers import DecoderSteps
+from npu_forward.runtime.models.wiring import Wiring
+
+Statistics = dict[str, list[InputStatistics]]  # by projection
+# Most heads rest on a sequence's first token, so an error in its key or value reaches every later one, unaveraged.
+_FIRST_TOKEN_WEIGHT = 32
+
+
+class _Reader:
+    """Takes the passages through one layer after another, on the forward pass's own steps."""
+
+    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, team: Team, passages: list[list[int]]) -> None:
+        self._checkpoint, self._decoder, self._team, self._passages = checkpoint, decoder, team, passages
+        table = recipes.embedding(decoder).source
+        used = {token for passage in passages for token in passage}
+        embedded = {token: checkpoint.floats(table, slice(token, token + 1))[0] for token in used}
+        self._states = [padded(np.stack([embedded[token] for token in passage]), PANEL) for passage in passages]
+
+    def observe(self, index: int) -> Statistics:
+        """What a layer's projections get as input, and what the head would get if the layer were the last."""
+        decoder, layer = self._decoder, recipes.layer(self._decoder, index)
+        seen = {part.name: part.new_statistics() for part in layer if isinstance(part, ProjectionRecipe)}
+        seen["head"] = recipes.head(decoder).new_statistics()
+        if not self._passages:
+            return seen
+        draft = Tensors("the calibration")  # int8 without smoothing, which is close enough to take statistics from
+        for part in (*layer, recipes.final_norm(decoder)):
+            draft.add_tensors(part.tensors(self._checkpoint, self._team))
+
+        shape = HeadShape.of(decoder.num_attention_heads, decoder.num_key_value_heads, decoder.head_dim)
+        pool = PagePool(shape, blocks_for(PASSAGE))
+        attention, wiring = AttentionLayers(pool, [decoder.windows[index]], PASSAGE), Wiring(PASSAGE, shows_floats=True)
+        parts = DecoderSteps(draft, decoder, attention, wiring, decoder.max_position_embeddings, shows_floats=True)
+        norm, qkv = parts.entry(index)
+        head = _shown_input(wiring, parts.hidden.shape[1])
+        steps = parts.layer(index, 0, qkv, parts.rows, parts.norm("final_norm"), head)
+        program = Program(parts.opening(decoder.embedding_scale if index == 0 else 1.0, norm, qkv.input) + steps)
+        parts.positions[:] = range(PASSAGE)
+
+        for passage, states in zip(self._passages, self._states, strict=True):
+            rows, cache = len(passage), SequenceCache(pool, 1)
+            cache.reserve(rows)
+            attention.set_chunks([Chunk(passage, cache, rows)])
+            parts.rows.set(rows)
+            parts.hidden[:rows] = states
+            self._team.run(program)
+            states[:] = parts.hidden[:rows]
+            cache.release()
+            if not np.isfinite(head.floats).all():
+                raise ModelError(f"activations overflow in layer {index}; the checkpoint is damaged")
+            for name, floats in (wiring.shown | {"head": head.floats}).items():
+                seen[name][0].add(floats[:rows])
+            seen[qkv.launch.weights.name][0].add(qkv.input.floats[:1].repeat(_FIRST_TOKEN_WEIGHT, axis=0))
+            for name in parts.expert_wiring.shown.keys() - wiring.shown.keys():
+                experts = parts.routes.expert_at[: rows * parts.routes.active]
+                _add_by_expert(seen[name], parts.expert_wiring.shown[name], experts)
+        return seen
+
+
+def _shown_input(wiring: Wiring, width: int) -> Input:
+    """Somewhere for a layer to leave its result, of which only the floats are read."""
+    rotation = rotation_of(np.ones(width), hartley_matrix(rotation_parts(width)))
+    codes, floats = (wiring.buffer("result", width, dtype) for dtype in (np.int8, np.float32))
+    return Input(rotation, codes, wiring.buffer("result", 1, np.float32), floats, True)
+
+
+def _add_by_expert(statistics: list[InputStatistics], floats: NDArray[np.float32], experts: NDArray[np.int64]) -> None:
+    for expert, first, rows in zip(*np.unique(experts, return_index=True, return_counts=True), strict=True):
+        statistics[expert].add(floats[first : first + rows])
+
+
+def convert_decoder(
+    checkpoint: Checkpoint,
+    decoder: DecoderConfig,
+    writer: PackWriter,
+    team: Team,
+    passages: list[list[int]],
+    four_bits: bool,
+) -> None:
+    """The head stays int8 either way: it is a small part of a large model, and the most sensitive of a small one."""
+    if sum(name.endswith(("lm_head.weight", "embed_tokens.weight")) for name in checkpoint.names) == 2:
+        decoder = decoder.model_copy(update={"tie_word_embeddings": False})  # a fine-tune may have parted them
+    checkpoint = layouts.plain(checkpoint, decoder)
+    check_tensors(checkpoint, recipes.everything(decoder), recipes.IGNORED)
+    recipes.embedding(decoder).write(checkpoint, writer, team)
+    recipes.final_norm(decoder).write(checkpoint, writer, team)
+    reader = _Reader(checkpoint, decoder, team, passages)
+    for index in track(range(decoder.num_hidden_layers), "importing"):
+        seen = reader.observe(index)
+        for part in recipes.layer(decoder, index):
+            if isinstance(part, ProjectionRecipe):
+                writer.add_tensors(part.tensors(checkpoint, team, seen[part.name], four_bits))
+            else:
+                part.write(checkpoint, writer, team)
+    writer.add_tensors(recipes.head(decoder).tensors(checkpoint, team, seen["head"]))

@@ -1,0 +1,1 @@
+"""Whisper, on the launches and the attention kernel of the language models."""

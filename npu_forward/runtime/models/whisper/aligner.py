@@ -1,0 +1,63 @@
+"""When each token of a window's text was spoken, by the decoder's attention to the audio."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.kernels.program.steps import Step
+from npu_forward.kernels.program.team import Team
+from npu_forward.kernels.steps.alignment import Scores, smooth_row, softmax_line, standardise_head, warp_time
+from npu_forward.runtime.models.whisper.config import FRAME_RATE, FRAMES_PER_POSITION
+from npu_forward.runtime.models.whisper.decoder import WhisperDecoder
+from npu_forward.runtime.models.whisper.rules import log_total
+from npu_forward.runtime.models.whisper.vocabulary import Vocabulary
+
+
+class Alignment(NamedTuple):
+    tokens: Sequence[int]
+    times: list[float]  # seconds into the window at which each token starts, and then at which the last one ends
+    probabilities: list[float]
+
+
+def affinities(team: Team, logits: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
+    """How much each row goes with each position: (rows, stride), from `logits` (rows, heads, stride), destroyed."""
+    rows, heads, stride = logits.shape
+    scores, matrix = Scores(logits, heads, stride, rows, columns), np.empty((rows, stride), np.float32)
+    team.run_steps(
+        Step(softmax_line, scores, times=rows * heads),
+        Step(standardise_head, scores, times=heads),
+        Step(smooth_row, scores, matrix, times=rows),
+    )
+    return matrix
+
+
+def first_columns(team: Team, matrix: NDArray[np.float32], columns: int) -> list[int]:
+    """Where the best path through the first `columns` columns enters each row."""
+    rows, stride = matrix.shape
+    firsts = np.empty(rows, np.int64)
+    team.run_steps(Step(warp_time, matrix, stride, rows, columns, np.empty((rows, columns), np.int8), firsts))
+    return list(firsts.tolist())
+
+
+def align(
+    team: Team,
+    decoder: WhisperDecoder,
+    vocabulary: Vocabulary,
+    opening: Sequence[int],
+    text: Sequence[int],
+    frames: int,
+) -> Alignment:
+    """One pass over all the text tokens of the encoded window, which has `frames` frames of content."""
+    columns = frames // FRAMES_PER_POSITION
+    if not text or not columns:
+        return Alignment([], [], [])
+    tokens = [*opening, vocabulary.no_timestamps, *text, vocabulary.end]
+    logits = decoder.run(tokens, 0, wanted=len(text) + 2, tapped=True)[: len(text), : vocabulary.end]
+    probabilities = [math.exp(float(row[token]) - log_total(row)) for row, token in zip(logits, text, strict=True)]
+    matrix = affinities(team, decoder.alignment_logits[: len(tokens)], columns)
+    # A row attends to the sound of the token that it predicts, which is the next one.
+    firsts = first_columns(team, matrix[len(opening) : -1], columns)
+    return Alignment(text, [column * FRAMES_PER_POSITION / FRAME_RATE for column in firsts], probabilities)

@@ -1,0 +1,1 @@
+"""npu-kit: everything around running a model."""

@@ -1,0 +1,1 @@
+"""Each API's shapes for requests, replies and errors."""

@@ -1,0 +1,1 @@
+"""The process that runs the model, and the HTTP process's side of it."""

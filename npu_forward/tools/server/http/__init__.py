@@ -1,0 +1,1 @@
+"""What happens to every request, in any dialect: guards, limits, streaming and errors."""

@@ -1,5 +1,0 @@
-"""OpenAI's dialect: its requests, replies and errors. Nothing outside this folder knows their shapes."""
-
-from npu_forward.tools.server.openai.endpoints import routes
-
-__all__ = ["routes"]
