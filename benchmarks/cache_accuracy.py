@@ -16,7 +16,7 @@ from npu_forward.machine import usable_cores
 from npu_forward.runtime.cache.pages import MAX_ROWS
 from npu_forward.runtime.evaluation import divergence
 from npu_forward.runtime.importing.importer import open_pack
-from npu_forward.runtime.models.decoder.attention import Chunk
+from npu_forward.runtime.models.decoder.mixer import Chunk
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 

@@ -13,7 +13,7 @@ import sys
 import time
 
 from npu_forward import Engine
-from npu_forward.runtime.models.decoder.attention import Chunk
+from npu_forward.runtime.models.decoder.mixer import Chunk
 
 ARMS = {"measured": "", "wide": "0", "split": "1"}  # NPU_PREFILL_SPLIT
 SHOWN = (16, 17, 32, 33, 64, 80, 96, 97, 112, 128)
@@ -35,7 +35,7 @@ def over_better_arm(ms):
 
 def first_prompt_to_split(forward):
     """In a pass that splits nothing, the only narrow launches are the last layer's three and the head's."""
-    counts = forward.launcher.counts
+    counts = forward.lease.launcher.counts
     for prompt in range(1, 10):
         before = counts["emulate/16"]
         pass_ms(forward, 17)
@@ -59,7 +59,6 @@ def main():
     passes = {arm: engine.batcher.forward for arm, engine in engines.items()}
     splits_by = first_prompt_to_split(passes["measured"])
     for forward in passes.values():
-        forward.launcher.team = forward.launcher.backend.team = passes["measured"].launcher.team  # idle teams spin
         pass_ms(forward, 128)
 
     times = {}

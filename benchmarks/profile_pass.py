@@ -9,8 +9,8 @@ import numpy as np
 from npu_forward import Engine
 from npu_forward.kernels.launch.gemm import Launch
 from npu_forward.kernels.program.steps import Program
-from npu_forward.runtime.models.decoder.attention import Chunk
-from npu_forward.runtime.models.decoder.forward import MAX_ROWS
+from npu_forward.runtime.cache.pages import MAX_ROWS
+from npu_forward.runtime.models.decoder.mixer import Chunk
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     given = parser.parse_args()
     forward = Engine.load(given.model, backend="cpu", weights=given.weights, threads=given.threads).batcher.forward
-    launcher, random = forward.launcher, np.random.default_rng(0)
+    launcher, random = forward.lease.launcher, np.random.default_rng(0)
     for description in given.passes:
         rows, depth, streams = (*map(int, description.split(":")), 1)[:3]
         chunks = [Chunk(random.integers(1000, size=rows).tolist(), forward.new_cache()) for _ in range(streams)]

@@ -96,7 +96,7 @@ class Simulation:
         self.ms_by_route = Counter()  # in the layers
         self._random, self._started, self._loaded, self._plans = random.Random(seed), set(), None, {}
 
-    def launch(self, shape, route, _first, rows):
+    def launch(self, shape, route, rows):
         ms = self.machine.cost(shape, route, rows) * max(self._random.gauss(1, NOISE), 0.1)
         if self.machine.burst_ms and self.ms // self.machine.burst_ms % 2:
             ms *= BURST
@@ -110,24 +110,32 @@ class Simulation:
         self.ms_by_route[route] += ms * (shape != HEAD)
         return ms
 
+    def _run(self, shape, pieces):
+        for piece in pieces:
+            times = [self.launch(shape, piece.route, piece.rows)]
+            for _ in range(self.router.retakes(shape, piece, times[0])):
+                times.append(self.launch(shape, piece.route, piece.rows))
+            self.router.record(shape, piece, times)
+
     def run_pass(self, rows):
         router, demands, started = self.router, demands_of(rows), self.ms
         plan = self._plans.get(rows)
         if plan is None or plan.expires <= router.book.now:
             plan = self._plans[rows] = router.plan(demands)
         for demand in demands:
-            launch, done = functools.partial(self.launch, demand.shape), False
             if self._policy != "router":
-                router.run(demand, None, launch)
+                self._run(demand.shape, router.pieces(demand, None))
                 continue
+            done = False
             if demand in plan.probes:
-                before = self.ms
-                done = router.probe(plan, demand, launch)
+                before, probes = self.ms, router.take_probes(plan, demand)
+                self._run(demand.shape, probes)
+                done = any(probe.rows == demand.rows for probe in probes)
                 router.charge(plan, demand, self.ms - before, done)
             if not done and plan.is_on_cpu(demand):
-                launch(CPU, 0, demand.rows)  # part of a walk, so the router never hears its time
+                self.launch(demand.shape, CPU, demand.rows)  # part of a walk, so the router never hears its time
             elif not done:
-                router.run(demand, plan.covers[demand], launch)
+                self._run(demand.shape, router.pieces(demand, plan.covers[demand]))
         router.finish(plan, self.ms - started)
 
     def excess(self, warm_up=WARM_UP, measured=MEASURED):

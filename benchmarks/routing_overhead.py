@@ -14,7 +14,7 @@ from npu_forward import Engine
 from npu_forward.kernels.backends.cpu import EmulateBackend
 from npu_forward.runtime.device.launcher import Launcher
 from npu_forward.runtime.device.npu import projection_shapes
-from npu_forward.runtime.models.decoder.attention import Chunk
+from npu_forward.runtime.models.decoder.mixer import Chunk
 from npu_forward.scheduler.costs import CPU, Shape
 
 MOST_MICROSECONDS = 20
@@ -49,7 +49,7 @@ def microseconds_per_launch(forward, lengths):
         spent.append((time.perf_counter() - started, launcher.counts.total() - launches))
         launcher.router.book.now += 50  # as if the pass had taken its time, so that plans expire
 
-    forward.launcher = SimpleNamespace(run=timed_run)
+    forward.lease.launcher = SimpleNamespace(run=timed_run)
     for rows in lengths:
         pass_ms(forward, rows)
     seconds, launches = map(sum, zip(*spent[5:], strict=True))
@@ -59,7 +59,7 @@ def microseconds_per_launch(forward, lengths):
 def decode_ms(forward, launchers, rounds):
     cache, times = forward.new_cache(), [[] for _ in launchers]
     for _ in range(rounds):
-        for forward.launcher, each in zip(launchers, times, strict=True):
+        for forward.lease.launcher, each in zip(launchers, times, strict=True):
             started = time.perf_counter()
             forward.run([Chunk([1], cache, 1)])
             each.append((time.perf_counter() - started) * 1e3)
@@ -72,7 +72,7 @@ def main():
     parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     with Engine.load(parser.parse_args().model, backend="cpu") as engine:
         forward = engine.batcher.forward
-        plain, slow_device = forward.launcher, StandIn(None)
+        plain, slow_device = forward.lease.launcher, StandIn(None)
         slow_device.seconds = 1e-3
         routed = Launcher(plain.team, slow_device, beside_cpu=True)
         alone, beside = decode_ms(forward, [plain, routed], 1000)
@@ -82,7 +82,7 @@ def main():
         for name, lengths in mixes.items():
             figure = microseconds_per_launch(forward, lengths)
             print(f"passes of {name}: {figure:.1f} microseconds of routing a launch (target: {MOST_MICROSECONDS})")
-        forward.launcher = plain
+        forward.lease.launcher = plain
 
 
 if __name__ == "__main__":

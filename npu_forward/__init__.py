@@ -3,25 +3,38 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from npu_forward.errors import BatchCheckError, ForwardError, InputError, LaunchError, ModelError
+from npu_forward.errors import BatchCheckError, ContextOverflowError, ForwardError, InputError, LaunchError, ModelError
 
 if TYPE_CHECKING:
-    from npu_forward.runtime.engine import Completion, Engine
+    from npu_forward.runtime.engine import Engine
+    from npu_forward.runtime.generation.completion import Completion, TokenLogprob
+    from npu_forward.runtime.generation.events import Text, ToolCall
     from npu_forward.runtime.transcriber import Transcriber
 
 __all__ = [
     "BatchCheckError",
     "Completion",
+    "ContextOverflowError",
     "Engine",
     "ForwardError",
     "InputError",
     "LaunchError",
     "ModelError",
+    "Text",
+    "TokenLogprob",
+    "ToolCall",
     "Transcriber",
 ]
 
 # Loaded on first use, so that `--help` does not wait for Numba.
-_MODULES = {"Completion": "runtime.engine", "Engine": "runtime.engine", "Transcriber": "runtime.transcriber"}
+_MODULES = {
+    "Completion": "runtime.generation.completion",
+    "Engine": "runtime.engine",
+    "Text": "runtime.generation.events",
+    "TokenLogprob": "runtime.generation.completion",
+    "ToolCall": "runtime.generation.events",
+    "Transcriber": "runtime.transcriber",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, override
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
+_LONGEST_FIELD = 100  # characters; a field's name can come from a request
+
 
 class ForwardError(Exception):
     """Base of every failure that is not a bug."""
@@ -12,6 +14,14 @@ class ForwardError(Exception):
 
 class InputError(ForwardError, ValueError):
     """A prompt, option or variable cannot be used."""
+
+    field: str | None = None  # of the request, where one is to blame
+
+
+def bad_field(field: str, reason: str) -> InputError:
+    error = InputError(f"{field}: {reason}" if field else reason)
+    error.field = field or None
+    return error
 
 
 class ContextOverflowError(InputError):
@@ -38,9 +48,8 @@ class BatchCheckError(ForwardError):
     """A batched row's logits differ from those of the same row computed alone."""
 
 
-def first_problem(error: "ValidationError") -> str:
-    """Pydantic's first complaint as 'field: reason'."""
-    problem = error.errors()[0]
-    field = ".".join(str(part) for part in problem["loc"])
-    reason = problem["msg"].removeprefix("Value error, ")
-    return f"{field}: {reason}" if field else reason
+def first_problem(error: "ValidationError") -> InputError:
+    """Pydantic's first complaint, which reads as 'field: reason'."""
+    problem = error.errors(include_input=False)[0]
+    field = ".".join(str(part) for part in problem["loc"])[:_LONGEST_FIELD]
+    return bad_field(field, problem["msg"].removeprefix("Value error, "))

@@ -1,3 +1,5 @@
+import time
+
 from benchmarks.workers import serve, settings
 from npu_forward import Engine
 
@@ -5,11 +7,12 @@ engine = Engine.load(**settings())
 
 
 def generate(prompts: list[list[int]], tokens: int, **options: object) -> float:
-    answers = engine.submit(prompts, max_tokens=tokens, ignore_eos=True, **options)
-    for _ in engine.follow(answers):
-        pass
-    assert all(len(answer.ids) == tokens for answer in answers)
-    return max(answer.sequence.prompt_done for answer in answers)
+    generation, first_tokens_at = engine.prepare(prompts, max_tokens=tokens, ignore_eos=True, **options), None
+    for _ in engine.follow(generation):
+        if first_tokens_at is None and all(answer.timings for answer in generation.answers):
+            first_tokens_at = time.perf_counter()
+    assert all(len(answer.tokens) == tokens for answer in generation.answers)
+    return first_tokens_at
 
 
 serve(generate)

@@ -1,150 +1,119 @@
-"""The Python API."""
+"""The Python API for language models."""
 
-import operator
 import sys
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self, cast
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ForwardError, InputError
 from npu_forward.log import logger
-from npu_forward.packs.format.names import TOKENIZER
 from npu_forward.packs.format.pack import Pack
-from npu_forward.runtime.batching import sequence as token_level
 from npu_forward.runtime.batching.batcher import Batcher
-from npu_forward.runtime.batching.prompt_passes import prompt_scores
-from npu_forward.runtime.generation.chat.readers import plain_text_of_chat
+from npu_forward.runtime.batching.prompt_passes import prompt_logits, prompt_scores
+from npu_forward.runtime.batching.runner import JobRunner
+from npu_forward.runtime.generation import generator as text_side
+from npu_forward.runtime.generation.completion import Completion
+from npu_forward.runtime.generation.events import Event, Part, text_of
+from npu_forward.runtime.generation.generation import Generation
+from npu_forward.runtime.generation.keywords import GivenPrompt, prompt_of, request_of
 from npu_forward.runtime.importing.importer import Model, open_pack
-from npu_forward.runtime.loading import open_batcher, prompt_logits
-from npu_forward.runtime.options import GenerationOptions, LoadOptions
-from npu_forward.runtime.text.assets import TextAssets
-from npu_forward.runtime.text.chat_encoder import ChatEncoder, Message
-from npu_forward.runtime.text.stream import TextStream
+from npu_forward.runtime.loading import open_runner
+from npu_forward.runtime.options import LoadOptions
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
-Prompt = str | Sequence[int] | Sequence[Message]
 _SECONDS_BETWEEN_PROGRESS = 5
 
 
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    ids: list[int]  # with the end token, if one ended the answer
-    finish_reason: str  # "stop" or "length"
-    prompt_tokens: int
-    cached_tokens: int
-    timings: dict[str, float]
-
-
-class Answer:
-    """Reads one sequence's tokens as text, and watches for its stop strings."""
-
-    def __init__(self, sequence: token_level.TokenSequence, stream: TextStream | None) -> None:
-        self.sequence, self._stream = sequence, stream
-        self.ids: list[int] = []
-        self._pieces: list[str] = []
-        self.finish_reason: str | None = None
-
-    def read(self) -> str:
-        """The text that has arrived since the last call."""
-        sequence, stream, text = self.sequence, self._stream, ""
-        while sequence.unread and not self.finish_reason:
-            token = sequence.unread.popleft()
-            self.ids.append(token.id)
-            if stream and not token.is_end:
-                text += stream.push_token(token.id)
-                self.finish_reason = "stop" if stream.stopped else None
-        if sequence.finish_reason and not self.finish_reason:
-            if sequence.error:
-                raise sequence.error
-            self.finish_reason = sequence.finish_reason
-            text += stream.flush() if stream else ""
-        self._pieces.append(text)
-        return text
-
-    def completion(self) -> Completion:
-        sequence, text = self.sequence, "".join(self._pieces)
-        counts = len(sequence.request.prompt), sequence.cached_tokens
-        return Completion(text, self.ids, str(self.finish_reason), *counts, sequence.timings)
-
-
 class Engine:
-    """A loaded model. Threads may share one; their requests then share its passes.
+    """A loaded model. Threads and tasks may share one; their requests then share its passes.
 
     A prompt is a list of token ids, raw text, or a list of chat messages.
     """
 
-    def __init__(self, pack: Pack, batcher: Batcher) -> None:
+    def __init__(self, pack: Pack, runner: JobRunner) -> None:
         self.pack = pack
-        self._batcher: Batcher | None = batcher
-        self._lock = threading.RLock()
+        self.generator = text_side.Generator(runner.assets, runner.batcher.forward.limits)
+        self._runner: JobRunner | None = runner
+        self._turns = runner.lease.device.turns
+        self._abandoned: deque[Generation] = deque()  # for the next thread that has the turn to cancel
 
     @classmethod
     def load(cls, model: Model, **options: Any) -> Self:
         """`options` are the fields of `LoadOptions`."""
         chosen = LoadOptions.of(**options)
         pack = open_pack(model, chosen.weights)
-        return cls(pack, open_batcher(pack, chosen))
+        return cls(pack, open_runner(pack, chosen))
+
+    @property
+    def runner(self) -> JobRunner:
+        if self._runner is None:
+            raise ForwardError("the engine is closed")
+        return self._runner
 
     @property
     def batcher(self) -> Batcher:
-        if self._batcher is None:
-            raise ForwardError("the engine is closed")
-        return self._batcher
+        return self.runner.batcher
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(TextAssets.of(self.pack), self.batcher.forward.context)
+        return self.generator.tokenizer
 
-    @cached_property
-    def chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer)
+    def encode(self, prompt: GivenPrompt, **template_variables: Any) -> list[int]:
+        return self.generator.encode(prompt_of(prompt, {"chat_template_kwargs": template_variables}))
 
-    def encode(self, prompt: Prompt, **template_variables: Any) -> list[int]:
-        if not isinstance(prompt, str | list | tuple | range | np.ndarray):
-            raise InputError(f"a prompt is text, token ids or chat messages, not {type(prompt).__name__}")
-        if len(prompt) == 0:
-            raise InputError("the prompt is empty")
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
-        if isinstance(prompt[0], Mapping):
-            return self.chat_encoder.encode(cast(Sequence[Message], prompt), template_variables)
-        try:
-            return [operator.index(token) for token in cast(Sequence[int], prompt)]
-        except TypeError:
-            raise InputError(
-                "a list prompt holds token ids or chat messages; for several, use generate_batch"
-            ) from None
-
-    def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """`options` are the fields of `GenerationOptions`, and `chat_template_kwargs`."""
+    def generate(self, prompt: GivenPrompt, **options: Any) -> Completion:
+        """`options` are the fields of `GenerationOptions` and of `ChatSettings`, `schema`, `strict` and `logprobs`."""
         return self.generate_batch([prompt], **options)[0]
 
-    def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
+    def generate_batch(self, prompts: Sequence[GivenPrompt], **options: Any) -> list[Completion]:
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts")
-        answers = self.submit(prompts, **options)
-        for _ in self.follow(answers):
-            pass
-        return [answer.completion() for answer in answers]
+        generation = self.prepare(prompts, **options)
+        events = [event for batch in self.follow(generation) for event in batch]
+        return self.completions(generation, events, options.get("schema"))
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: GivenPrompt, **options: Any) -> Iterator[str]:
         """Pieces of text that join to what `generate` gives. Work starts when the first is asked for."""
-        yield from filter(None, self.follow(self.submit([prompt], **options)))
+        with closing(self.follow(self.prepare([prompt], **options))) as batches:
+            yield from filter(None, map(text_of, batches))
+
+    def stream_parts(self, prompt: GivenPrompt, **options: Any) -> Iterator[Part | Completion]:
+        """Each piece of reasoning or content and each tool call as it comes, and last the whole completion."""
+        generation, events = self.prepare([prompt], **options), []
+        with closing(self.follow(generation)) as batches:
+            for batch in batches:
+                events += batch
+                yield from (part for event in batch for part in event.parts)
+        yield from self.completions(generation, events, options.get("schema"))
+
+    async def agenerate(self, prompt: GivenPrompt, **options: Any) -> Completion:
+        generation = await _in_thread(self.prepare, [prompt], **options)
+        async with aclosing(self._afollow(generation)) as batches:
+            events = [event async for batch in batches for event in batch]
+        return self.completions(generation, events, options.get("schema"))[0]
+
+    async def astream(self, prompt: GivenPrompt, **options: Any) -> AsyncIterator[str]:
+        generation = await _in_thread(self.prepare, [prompt], **options)
+        async with aclosing(self._afollow(generation)) as batches:
+            async for batch in batches:
+                if piece := text_of(batch):
+                    yield piece
 
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """float32 (len(ids), vocabulary)"""
+        rows = (row for part in self.logits_by_pass(ids) for row in part)
+        return np.fromiter(rows, np.dtype((np.float32, self.batcher.forward.vocabulary)))
+
+    def logits_by_pass(self, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:
+        """The rows of `logits`, some at a time. Each array overwrites the last. Other threads wait meanwhile."""
         tokens = self.encode(ids)
-        with self._lock:
-            parts = prompt_logits(self.batcher, tokens)
-            rows = (row for part in parts for row in part)
-            return np.fromiter(rows, np.dtype((np.float32, self.batcher.forward.vocabulary)))
+        with self._turns.take():
+            yield from prompt_logits(self.batcher, tokens)
 
     def attention_scores(self, ids: Sequence[int], window: int | None = None) -> NDArray[np.float32]:
         """float32 (layers, len(ids)): the attention that each token gets, summed over the heads and the last queries.
@@ -152,52 +121,37 @@ class Engine:
         `window` is the number of those queries. None means 1, and 0 gives zeros.
         """
         tokens = self.encode(ids)
-        with self._lock:
+        with self._turns.take():
             return prompt_scores(self.batcher, tokens, window)
 
-    def submit(
-        self, prompts: Sequence[Prompt], chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
-    ) -> list[Answer]:
-        """Queue every prompt, or none. Pass the result to `follow`."""
-        chosen = GenerationOptions.of(**options)
-        has_text = TOKENIZER in self.pack.manifest.files or bool(chosen.stop)
-        end_tokens = self.chat_encoder.end_tokens if has_text else TextAssets.of(self.pack).end_ids
-        encoded = [self.encode(prompt, **(chat_template_kwargs or {})) for prompt in prompts]
-        answers: list[Answer] = []
-        with self._lock:
-            try:
-                for prompt, ids in zip(prompts, encoded, strict=True):
-                    sequence = self.batcher.add(token_level.Request(ids, chosen, end_tokens))
-                    answers.append(Answer(sequence, self._text_stream(prompt, ids, chosen.stop) if has_text else None))
-            except BaseException:
-                self._cancel(answers)
-                raise
-        return answers
+    def prepare(self, prompts: Sequence[GivenPrompt], **options: Any) -> Generation:
+        """A request that is ready for `follow`."""
+        return self.generator.prepare(request_of(prompts, options))
 
-    def follow(self, answers: Sequence[Answer]) -> Iterator[str]:
-        """Run passes until the answers are complete, yielding after each the text that it brought."""
-        unfinished, reported = list(answers), time.monotonic()
+    def follow(self, generation: Generation) -> Generator[list[Event]]:
+        """Run passes until the answers are complete, yielding after each the events that it brought."""
+        reported = time.monotonic()
         try:
-            while unfinished:
-                with self._lock:
-                    if not any(each.sequence.unread or each.sequence.finish_reason for each in unfinished):
-                        self.batcher.step()
-                    text = "".join([answer.read() for answer in unfinished])
-                    self._cancel([answer for answer in unfinished if answer.finish_reason])
-                unfinished = [answer for answer in unfinished if not answer.finish_reason]
-                if unfinished and not unfinished[0].ids and time.monotonic() - reported > _SECONDS_BETWEEN_PROGRESS:
-                    sequence, reported = unfinished[0].sequence, time.monotonic()
-                    logger().info(f"reading the prompt: {sequence.cache.position} of {len(sequence.tokens)} tokens")
-                yield text
+            while not generation.is_finished:
+                yield self._advance(generation)
+                if time.monotonic() - reported > _SECONDS_BETWEEN_PROGRESS:
+                    reported = time.monotonic()
+                    self._log_prompt_progress(generation)
         finally:
-            if not sys.is_finalizing():
-                self._cancel(unfinished)
+            self._abandon(generation)
+
+    def completions(self, generation: Generation, events: list[Event], schema: Any = None) -> list[Completion]:
+        by_choice = generation.by_choice(events)
+        return [
+            Completion.of(self.generator, answer, by_choice[answer.choice], schema) for answer in generation.answers
+        ]
 
     def close(self) -> None:
-        with self._lock:
-            if self._batcher:
-                self._batcher.forward.launcher.close()
-            self._batcher = None
+        if self._runner and not self._turns.is_stranded:
+            with self._turns.take():
+                runner, self._runner = self._runner, None
+                if runner:  # unless another thread was first
+                    runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -205,12 +159,49 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _text_stream(self, prompt: Prompt, ids: list[int], stops: list[str]) -> TextStream:
-        if not isinstance(prompt[0], Mapping):
-            return TextStream(self.tokenizer, stops, after=ids)
-        return plain_text_of_chat(self.tokenizer, stops)
+    async def _afollow(self, generation: Generation) -> AsyncGenerator[list[Event]]:
+        try:
+            while not generation.is_finished:
+                yield await _in_thread(self._advance, generation)
+        finally:
+            self._abandon(generation)
 
-    def _cancel(self, answers: Sequence[Answer]) -> None:
-        with self._lock:
-            for answer in answers if self._batcher else ():
-                self.batcher.finish(answer.sequence)
+    def _advance(self, generation: Generation) -> list[Event]:
+        """A pass is run only if other requests' passes have not brought this one any news."""
+        with self._turns.take():
+            runner = self.runner
+            self._cancel_abandoned()
+            runner.obey(generation.take_orders())
+            if not (news := runner.take_news(generation.running)):
+                runner.step()
+                news = runner.take_news(generation.running)
+            events = generation.read(news)
+            runner.obey(generation.take_orders())
+            self._cancel_abandoned()
+            return events
+
+    def _abandon(self, generation: Generation) -> None:
+        """The garbage collector may call this in the middle of a pass, so it cancels only if nobody has the turn."""
+        if generation.is_finished or sys.is_finalizing():
+            return
+        self._abandoned.append(generation)
+        with self._turns.take_if_free() as has_turn:
+            if has_turn and self._runner:
+                self._cancel_abandoned()
+
+    def _cancel_abandoned(self) -> None:
+        while self._abandoned:
+            generation = self._abandoned.popleft()
+            generation.abandon()
+            self.runner.obey(generation.take_orders())
+
+    def _log_prompt_progress(self, generation: Generation) -> None:
+        sequence = self.runner.sequences.get(next(iter(generation.running), -1))
+        if sequence and not sequence.generated:
+            logger().info(f"reading the prompt: {sequence.cache.position} of {len(sequence.tokens)} tokens")
+
+
+async def _in_thread[Result](function: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
+    import asyncio  # slow to import, and a caller that awaits has it already
+
+    return await asyncio.to_thread(function, *arguments, **keywords)

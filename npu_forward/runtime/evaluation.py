@@ -1,6 +1,5 @@
 """How well a model predicts a text, and how far its predictions are from another's."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from npu_forward.errors import InputError
 from npu_forward.progress import track
 from npu_forward.runtime.engine import Engine
-from npu_forward.runtime.loading import prompt_logits
+from npu_forward.runtime.sampling import log_total
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
@@ -18,10 +17,8 @@ Logits = NDArray[np.float32]
 _CHARACTERS_PER_TOKEN = 64  # more than any text has, so that a huge file is not tokenised whole
 
 
-def _log_softmax(logits: Logits) -> Logits:
-    shifted = logits - logits.max()
-    shifted -= math.log(np.exp(shifted).sum(dtype=np.float64))
-    return np.asarray(shifted)
+def _log_softmax(logits: Logits) -> NDArray[np.float64]:
+    return logits.astype(np.float64) - log_total(logits)
 
 
 def divergence(reference: Logits, logits: Logits) -> float:
@@ -53,7 +50,7 @@ def windows_of(engine: Engine, text: str, window: int, most_tokens: int) -> list
 
 
 def _rows(engine: Engine, ids: Sequence[int]) -> Iterator[Logits]:
-    return (row for part in prompt_logits(engine.batcher, ids) for row in part)
+    return (row for part in engine.logits_by_pass(ids) for row in part)
 
 
 def evaluate(engine: Engine, windows: Sequence[Sequence[int]], reference: Engine | None = None) -> Evaluation:

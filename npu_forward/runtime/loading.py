@@ -1,58 +1,61 @@
-"""Assembles the part of the engine that sees only token ids."""
+"""Assembles the part of a language model that sees only token ids."""
 
-from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 
-import numpy as np
-from numpy.typing import NDArray
+import psutil
 
-from npu_forward.errors import ModelError
+from npu_forward.errors import InputError
 from npu_forward.log import logger
 from npu_forward.packs.format.pack import Pack
-from npu_forward.progress import track
-from npu_forward.runtime.batching.batcher import Batcher, check_prompt
-from npu_forward.runtime.batching.speculation.draft import DraftModel
+from npu_forward.runtime.batching.batcher import Batcher
+from npu_forward.runtime.batching.runner import JobRunner
+from npu_forward.runtime.batching.speculation.draft import DraftModel, check_draft
 from npu_forward.runtime.batching.speculation.speculator import Speculator
-from npu_forward.runtime.device.npu import open_launcher
+from npu_forward.runtime.cache.budget import MemoryBudget
+from npu_forward.runtime.device.device import lease_device
 from npu_forward.runtime.importing.importer import open_pack
-from npu_forward.runtime.models.decoder.attention import Chunk
-from npu_forward.runtime.models.decoder.batch_check import check_batch
-from npu_forward.runtime.models.decoder.forward import MAX_ROWS, ForwardPass
-from npu_forward.runtime.models.whisper.config import is_speech
-from npu_forward.runtime.options import LoadOptions
+from npu_forward.runtime.models.decoder.forward import ForwardPass, bytes_per_block
+from npu_forward.runtime.models.kinds import require_task
+from npu_forward.runtime.options import MEGABYTE, LoadOptions
+from npu_forward.runtime.tasks import Task
+from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.settings import read_settings
 
 
-def open_batcher(pack: Pack, options: LoadOptions) -> Batcher:
-    if is_speech(pack.manifest.config):
-        raise ModelError(f"{pack.manifest.source.name} is a speech model and cannot chat; use npu-transcribe")
-    settings = read_settings()
-    forward = ForwardPass(pack, open_launcher(pack, options, settings), options)
-    return Batcher(forward, options, checks=settings.batch_check == "1", speculator=_speculator(forward, options))
+def open_runner(pack: Pack, options: LoadOptions) -> JobRunner:
+    require_task(pack, Task.GENERATE)
+    speculates = options.speculate == "auto" and not options.kv_budget and (options.sparse_prefill or 1) == 1
+    if options.draft and not speculates:
+        logger().warning("the draft model is not used: speculation is off, as it is with eviction or sparse prefill")
+    draft_pack = open_pack(options.draft) if options.draft and speculates else None
+    draft_options = LoadOptions(backend="cpu", threads=options.threads)
+    if draft_pack:
+        check_draft(draft_pack, pack)
+
+    with ExitStack() as on_failure:
+        lease = lease_device(pack, options)
+        on_failure.callback(lease.close)
+        draft_lease = lease_device(draft_pack, draft_options) if draft_pack else None
+        with lease.device.turns.take():
+            pool_bytes, draft_bytes = _pool_bytes(options, lease.device.memory), 0.0
+            if draft_pack:  # the two share the limit, so that each holds the same number of tokens
+                ours, theirs = bytes_per_block(pack, options), bytes_per_block(draft_pack, draft_options)
+                draft_bytes = pool_bytes * theirs / (ours + theirs)
+            forward, draft = ForwardPass(pack, lease, options, pool_bytes - draft_bytes), None
+            if draft_pack and draft_lease:
+                draft = DraftModel(ForwardPass(draft_pack, draft_lease, draft_options, draft_bytes), forward)
+            checks = read_settings().batch_check == "1"
+            batcher = Batcher(forward, options, checks, Speculator(draft) if speculates else None)
+        on_failure.pop_all()
+    return JobRunner(batcher, TextAssets.of(pack))
 
 
-def _speculator(forward: ForwardPass, options: LoadOptions) -> Speculator | None:
-    if options.speculate == "off" or forward.eviction or forward.is_sparse:
-        if options.draft:
-            logger().warning(
-                "the draft model is not used: speculation is off, as it is with eviction or sparse prefill"
-            )
-        return None
-    return Speculator(DraftModel(open_pack(options.draft), forward, options) if options.draft else None)
-
-
-def prompt_logits(batcher: Batcher, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:
-    """The logits of every position, a pass at a time. Each array is overwritten by the next pass."""
-    forward = batcher.forward
-    forward.require_causal("the logits of a whole prompt")
-    check_prompt(ids, forward.vocabulary, forward.context)
-    cache = forward.new_cache()
-    batcher.make_room(cache.pages_needed(len(ids)))
-    try:
-        for start in track(range(0, len(ids), MAX_ROWS), "reading the prompt"):
-            tokens = ids[start : start + MAX_ROWS]
-            chunk = Chunk(tokens, cache, len(tokens))
-            if batcher.checks and (mismatch := check_batch(forward, [chunk])[0]):
-                raise mismatch
-            yield forward.run([chunk])
-    finally:
-        cache.release()
+def _pool_bytes(options: LoadOptions, budget: MemoryBudget) -> float:
+    """A pool that is asked to be larger than the process's budget raises the budget."""
+    if not options.kv_pool_mb:
+        return budget.limit
+    asked, installed = options.kv_pool_mb * MEGABYTE, psutil.virtual_memory().total
+    if asked > installed:
+        raise InputError(f"kv_pool_mb is more than this machine's {installed // MEGABYTE} MB of memory")
+    budget.limit = max(budget.limit, int(asked))
+    return asked

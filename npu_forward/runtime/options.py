@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from npu_forward.errors import InputError, first_problem
+from npu_forward.errors import first_problem
 
+MEGABYTE = 1 << 20
 MOST_TOKENS = 1 << 30
 _MOST_MEGABYTES = 1 << 24
 _MOST_SHIFT = 1e6  # of a logit; far more than decides any choice, and far less than overflows
@@ -23,7 +24,7 @@ class Options(BaseModel):
         try:
             return cls(**given)
         except ValidationError as error:
-            raise InputError(first_problem(error)) from None
+            raise first_problem(error) from None
 
 
 class DeviceOptions(Options):
@@ -53,7 +54,7 @@ class LoadOptions(DeviceOptions):
     sparse_prefill: float | None = Field(default=None, gt=0, le=1)
     """Attend only to the blocks that hold this share of the estimated attention. Changes the answer."""
     kv_pool_mb: float | None = Field(default=None, gt=0, le=_MOST_MEGABYTES)
-    """Limit on the KV cache of all requests. Default: half of the available memory."""
+    """Limit on the KV cache of all requests. Default: half of the available memory, for all models together."""
     prefix_cache_mb: float | None = Field(default=None, ge=0, le=_MOST_MEGABYTES)
     """How much of the pool may keep earlier prompts for reuse. Default: a quarter. 0 turns it off."""
     speculate: Literal["auto", "off"] = "auto"
@@ -76,7 +77,7 @@ def _as_list(stop: Any) -> Any:
 
 class GenerationOptions(Options):
     max_tokens: int | None = Field(default=None, ge=0)
-    """At most this many new tokens. Default: until the turn or the context ends."""
+    """At most this many new tokens. Default: until the turn or the context ends, or the answer only repeats itself."""
     ignore_eos: bool = False
     """Go on past end tokens."""
     temperature: float = Field(default=0, ge=0)
@@ -95,6 +96,10 @@ class GenerationOptions(Options):
     """Subtracted once for each time that a token is in the answer."""
     logit_bias: dict[int, _Shift] = {}
     """Added to the logits of these token ids."""
+    min_tokens: int = Field(default=0, ge=0)
+    """No end token is drawn before this many."""
+    stop_token_ids: list[int] = []
+    """Further end tokens."""
     seed: int | None = Field(default=None, ge=-(2**127), lt=2**128)
     """Makes sampling repeatable."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []

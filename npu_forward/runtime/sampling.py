@@ -50,10 +50,19 @@ def _down_to(values: Floats, least: np.float32, count: int) -> NDArray[np.intp]:
     return kept
 
 
-def logprobs_of(logits: Floats, token: int, top: int) -> Logprobs:
+def log_total(logits: Floats) -> float:
+    """The logarithm of softmax's denominator. A token's log-probability is its logit less this."""
     peak = logits.max()
+    if peak == -np.inf:
+        return -np.inf
+    if not np.isfinite(peak):
+        raise ModelError("the logits are not finite; check the pack with `npu-kit verify`")
     shifted = logits - peak
-    normaliser = float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
+    return float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
+
+
+def logprobs_of(logits: Floats, token: int, top: int) -> Logprobs:
+    normaliser = log_total(logits)
     ids = largest(logits, top).tolist() if top else []
     ranked = sorted(((index, float(logits[index]) - normaliser) for index in ids), key=lambda pair: -pair[1])
     return Logprobs(float(logits[token]) - normaliser, ranked)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, Self
 
-from npu_forward.errors import ForwardError, InputError, ModelError
+from npu_forward.errors import ForwardError, InputError
 from npu_forward.packs.format.pack import Pack
-from npu_forward.runtime.device.npu import open_launcher
+from npu_forward.runtime.device.device import lease_device
 from npu_forward.runtime.importing.importer import Model, open_pack
+from npu_forward.runtime.models.kinds import require_task
 from npu_forward.runtime.models.whisper.aligner import align
-from npu_forward.runtime.models.whisper.config import FRAME_RATE, WINDOW_FRAMES, describe_speech, is_speech
+from npu_forward.runtime.models.whisper.config import FRAME_RATE, WINDOW_FRAMES, describe
 from npu_forward.runtime.models.whisper.decoder import WhisperDecoder
 from npu_forward.runtime.models.whisper.decoding import WindowDecoder, detect_language
 from npu_forward.runtime.models.whisper.encoder import WhisperEncoder
@@ -23,6 +24,7 @@ from npu_forward.runtime.speech.audio import Audio, Samples, read_audio
 from npu_forward.runtime.speech.languages import WITHOUT_SPACES
 from npu_forward.runtime.speech.options import SAMPLE_RATE, TranscriptionOptions
 from npu_forward.runtime.speech.transcript import Segment, Transcript, Word
+from npu_forward.runtime.tasks import Task
 from npu_forward.settings import read_settings
 
 ProgressCallback = Callable[
@@ -37,16 +39,13 @@ class Transcriber:
     """A loaded Whisper model. Any thread may call it; calls take turns."""
 
     def __init__(self, pack: Pack, options: DeviceOptions | None = None) -> None:
-        if not is_speech(pack.manifest.config):
-            raise ModelError(f"{pack.manifest.source.name} is a text model and cannot transcribe; use a Whisper model")
-        self.pack, self._whisper = pack, describe_speech(pack.manifest.config)
+        require_task(pack, Task.TRANSCRIBE)
+        self.pack, self._whisper = pack, describe(pack.manifest.config)
         self.vocabulary = Vocabulary(pack, self._whisper.vocab_size)
         settings = read_settings()
-        self.launcher = open_launcher(pack, options or DeviceOptions(), settings)
-        self.encoder = WhisperEncoder(pack, self._whisper, self.launcher)
-        self.decoder = WhisperDecoder(
-            pack, self._whisper, self.launcher, self.encoder.cache, settings.batch_check == "1"
-        )
+        self.lease = lease_device(pack, options or DeviceOptions())
+        self.encoder = WhisperEncoder(pack, self._whisper, self.lease)
+        self.decoder = WhisperDecoder(pack, self._whisper, self.lease, self.encoder.cache, settings.batch_check == "1")
         self._turn, self._is_closed = threading.Lock(), False
 
     @classmethod
@@ -65,13 +64,15 @@ class Transcriber:
         with self._turn:
             if not self._is_closed:
                 self._is_closed = True
-                self.launcher.close()
+                self.lease.close()
 
     def transcribe(self, audio: Audio, *, progress: ProgressCallback | None = None, **options: Any) -> Transcript:
         """`audio` is a path, a binary file object, or mono samples at 16 kHz.
 
         `options` are the fields of `TranscriptionOptions`. `progress` may raise to cancel.
         """
+        with self.lease.device.turns.take():  # which is refused after an ill-timed fork, where `_turn` would hang
+            pass
         asked, report = TranscriptionOptions.of(**options), progress or (lambda _done, _total: None)
         vocabulary = self.vocabulary
         language = vocabulary.language_code(asked.language or "")
@@ -134,7 +135,7 @@ class Transcriber:
                 _skip_opening_pause(segment, spectrogram)
             if asked.words:
                 text = vocabulary.text_tokens(token for segment in cut.segments for token in segment.tokens)
-                alignment = align(self.launcher.team, self.decoder, vocabulary, opening, text, content)
+                alignment = align(self.lease, self.decoder, vocabulary, opening, text, content)
                 offset = cursor / FRAME_RATE
                 add_words(cut.segments, alignment, vocabulary, spaced=spaced, offset=offset, last_speech=last_speech)
                 following, last_speech = following_words(cut, cursor), speech_end(cut.segments)

@@ -26,6 +26,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]  # checked when save
 class Shape(NamedTuple):
     inputs: int
     outputs: int
+    bits: int = 8  # of a stored weight, which the CPU's cost depends on
 
     @property
     def megabytes(self) -> float:

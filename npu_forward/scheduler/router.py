@@ -1,7 +1,7 @@
 """Plans each pass over kernel families and the CPU, and learns from the times that its launches report."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,9 +12,6 @@ from npu_forward.scheduler.split import Decision, Widths, blocks, decide
 HYSTERESIS = 0.92  # beside a CPU, the cover in use is priced at this share of its cost
 PROBE_SHARE = 0.015  # of the time; the rest of the 2% bound is for probes that cost more than expected
 PLAN_LIFE_MS = 250.0
-
-# Runs (route, first row, rows), and returns its time, or None if that means nothing.
-Launch = Callable[[int, int, int], float | None]
 
 
 class Routes(NamedTuple):
@@ -31,6 +28,16 @@ class Demand(NamedTuple):
     rows: int
 
 
+class Piece(NamedTuple):
+    """One launch. The caller times it, times it `Router.retakes` more times, and gives the times to `Router.record`."""
+
+    route: int
+    first: int  # row
+    rows: int
+    samples: int = 0  # that a probe wants of it
+    is_timed: bool = True
+
+
 @dataclass(slots=True)
 class Plan:
     """What a pass does. A demand without a cover goes by the two-family rule, which measures as it goes."""
@@ -43,6 +50,17 @@ class Plan:
     def is_on_cpu(self, demand: Demand) -> bool:
         """Whether its rows go to the CPU in one piece, so that nothing needs to stop for them."""
         return self.covers.get(demand) == (Share(CPU, demand.rows, demand.rows),)
+
+
+class _Probe(NamedTuple):
+    price_per_age: float  # the lowest goes first
+    price: float  # ms
+    demand: Demand
+    route: int
+
+
+def _is_walked(cover: Cover) -> bool:
+    return len(cover) == 1 and cover[0].route == CPU
 
 
 def _patience(route_ms: float, planned_ms: float) -> float:
@@ -140,38 +158,58 @@ class Router:
                 plan.covers[demand] = options[0].cover if options else self._on_cpu(rows)
         return plan.covers.get(demand)
 
-    def run(self, demand: Demand, cover: Cover | None, launch: Launch, resident: bool = True) -> None:
-        """Launch every row, by the rule if there is no cover. Weights that are not resident are not timed."""
-        costs, first = self.costs(demand.shape), 0
+    def pieces(self, demand: Demand, cover: Cover | None, resident: bool = True) -> Iterator[Piece]:
+        """Launches for every row, by the rule if there is no cover. Record each one before asking for the next."""
         if cover is None or not resident:
             shares: Iterator[Share] | Cover = self.by_rule(demand, resident)
         elif len(cover) > 1 and cover[0].route != self.loaded:
             shares = cover[::-1]
         else:
             shares = cover
+        first = 0
         for route, rows, step in shares:
             end = first + rows
             for start in range(first, end, step):
-                if resident:
-                    self._launch(costs, launch, route, start, min(step, end - start))
-                else:
-                    launch(route, start, min(step, end - start))
-                    self.loaded = route
+                yield Piece(route, start, min(step, end - start), 0, resident)
             first = end
 
-    def probe(self, plan: Plan, demand: Demand, launch: Launch) -> bool:
-        """Measure the routes that the plan asks for on this launch's first rows. True if that did every row.
+    def take_probes(self, plan: Plan, demand: Demand) -> list[Piece]:
+        """Launches of a demand's first rows, on the routes that the plan wants measured.
 
         A family repeats its launch, since other weights of the shape may not be on the device. Repeats that would
         find the weights in the CPU's cache are left out, except narrow ones, which find them there in a split too.
         """
-        routes, costs, done = self.routes, self.costs(demand.shape), False
+        routes, probes = self.routes, []
         for route in plan.probes.pop(demand):
-            rows = self.fill(route, demand.rows)
-            repeats = route == routes.widths[0] or (route != CPU and (routes.has_contexts or routes.has_cpu))
-            self._launch(costs, launch, route, 0, rows, samples=SAMPLES * repeats)
-            done |= rows == demand.rows
-        return done
+            is_on_a_device = route != CPU and (routes.has_contexts or routes.has_cpu)
+            repeats = is_on_a_device or route == routes.widths[0]
+            probes.append(Piece(route, 0, self.fill(route, demand.rows), SAMPLES if repeats else 0))
+        return probes
+
+    def retakes(self, shape: Shape, piece: Piece, ms: float | None) -> int:
+        """How many more times to run a piece that has just taken `ms`, which is None if its time meant nothing."""
+        if ms is None or not piece.is_timed:
+            return piece.samples
+        if not self._switches_to(piece.route):
+            return max(piece.samples - 1, 0)
+        # A launch that changes context is a sample of the switch, so it needs its own cost to be known.
+        is_unmeasured = self.costs(shape).cost(piece.route, piece.rows) is None
+        return SAMPLES if is_unmeasured else piece.samples
+
+    def record(self, shape: Shape, piece: Piece, times: Sequence[float | None]) -> None:
+        """The time of a piece, and then those of its retakes."""
+        route, _, rows, _, is_timed = piece
+        has_switched = self._switches_to(route)
+        if route != CPU:
+            self.loaded = route
+        if not is_timed:
+            return
+        costs = self.costs(shape)
+        for ms in times[1:] if has_switched else times:
+            if ms is not None:
+                self.book.record(costs, route, rows, ms)
+        if has_switched and times[0] is not None and (alone := costs.cost(route, rows, typical=True)) is not None:
+            self.book.record_switch(times[0] - alone)
 
     def charge(self, plan: Plan, demand: Demand, ms: float, done: bool) -> None:
         """A probe took this long. If it did every row, it stood in for the planned launch."""
@@ -195,23 +233,8 @@ class Router:
             return min(rows, routes.narrow_rows)
         return rows if route == CPU else min(rows, route)
 
-    def _launch(self, costs: LaunchCosts, launch: Launch, route: int, first: int, rows: int, samples: int = 0) -> None:
-        """A launch that changes context is a sample of the switch, so it needs its own cost to be known."""
-        book, switches = self.book, False
-        if route != CPU:
-            switches = self.routes.has_contexts and self.loaded != route
-            self.loaded = route
-        ms = launch(route, first, rows)
-        if ms is not None and not switches:
-            book.record(costs, route, rows, ms)
-            samples -= 1
-        elif ms is not None and costs.cost(route, rows) is None:
-            samples = SAMPLES
-        for _ in range(samples):
-            if (again := launch(route, first, rows)) is not None:
-                book.record(costs, route, rows, again)
-        if switches and ms is not None and (alone := costs.cost(route, rows, typical=True)) is not None:
-            book.record_switch(ms - alone)
+    def _switches_to(self, route: int) -> bool:
+        return route != CPU and self.routes.has_contexts and self.loaded != route
 
     def _on_cpu(self, rows: int) -> Cover:
         return (Share(CPU, rows, self.fill(CPU, rows)),)
@@ -254,38 +277,56 @@ class Router:
         return self._savings.get(shape, 0.0) + saving >= self.book.upload_ms(shape)
 
     def _add_probes(self, plan: Plan, demands: list[Demand]) -> None:
-        """Unmeasured routes come first. Then the stalest for their price, while the credit lasts."""
-        routes, book = self.routes, self.book
-        if not routes.has_cpu and (routes.forced_split is not None or len(routes.widths) == 1):
+        """The probes that are needed now come first. Then the stalest for their price, while the credit lasts."""
+        routes = self.routes
+        has_a_choice = routes.has_cpu or (routes.forced_split is None and len(routes.widths) > 1)
+        if not has_a_choice:
             return
-        used = Counter(share.route for cover in plan.covers.values() for share in cover if share.route != CPU)
-        switch_ms = 2 * self.switch_ms
-        stale: list[tuple[float, float, Demand, int]] = []
+        families = {share.route for cover in plan.covers.values() for share in cover if share.route != CPU}
+        pass_switches = bool(self.switch_ms) and len(families) > 1
+        due: list[_Probe] = []
         for demand in demands:
-            costs, relevant = self.costs(demand.shape), self._relevant(demand.rows)
+            relevant = self._relevant(demand.rows)
+            if len(relevant) == 1:
+                continue
             cover = plan.covers.get(demand, ())
-            planned, chosen = {share.route for share in cover}, priced(cover, costs)
-            for route in relevant if len(relevant) > 1 else ():
-                rows = self.fill(route, demand.rows)
-                cost, age = costs.cost(route, rows), costs.age(route, rows, book.now)
-                if cost is None:
-                    if routes.has_cpu or route not in (routes.widths[0], routes.widths[-1]):  # or the rule does it
-                        plan.probes.setdefault(demand, []).append(route)
-                elif route == CPU and planned == {CPU}:
-                    if age >= PLAN_LIFE_MS:  # a walk times nothing, and this stands in for one of its launches
-                        plan.probes.setdefault(demand, []).append(CPU)
-                elif (route not in planned or (switch_ms and len(used) > 1)) and age > _patience(
-                    cost * -(-demand.rows // rows), chosen.ms if chosen else 0.0
-                ):
-                    price = cost if route == CPU else (SAMPLES + bool(switch_ms)) * cost + switch_ms
-                    if routes.has_cpu and route != CPU and demand.shape not in self._uploaded:
-                        price += book.upload_ms(demand.shape)
-                    stale.append((price / age, price, demand, route))
-        credit = book.probe_credit
-        for _, price, demand, route in sorted(stale):
-            credit -= price
+            for route in relevant:
+                if self._needs_probe_now(demand, cover, route):
+                    plan.probes.setdefault(demand, []).append(route)
+                elif probe := self._due_probe(demand, cover, route, pass_switches):
+                    due.append(probe)
+        credit = self.book.probe_credit
+        for probe in sorted(due):
+            credit -= probe.price
             if credit < 0:
                 break
-            plan.probes.setdefault(demand, []).append(route)
+            plan.probes.setdefault(probe.demand, []).append(probe.route)
         if plan.probes:
-            plan.expires = book.now
+            plan.expires = self.book.now
+
+    def _needs_probe_now(self, demand: Demand, cover: Cover, route: int) -> bool:
+        routes, costs, rows = self.routes, self.costs(demand.shape), self.fill(route, demand.rows)
+        if costs.cost(route, rows) is None:
+            is_measured_by_the_rule = not routes.has_cpu and route in (routes.widths[0], routes.widths[-1])
+            return not is_measured_by_the_rule
+        # A walk times nothing. A probe of it is free, since it stands in for one of the walk's launches.
+        return route == CPU and _is_walked(cover) and costs.age(CPU, rows, self.book.now) >= PLAN_LIFE_MS
+
+    def _due_probe(self, demand: Demand, cover: Cover, route: int, pass_switches: bool) -> _Probe | None:
+        """For a route that the pass itself will not measure, once its cost is old enough."""
+        costs, rows = self.costs(demand.shape), self.fill(route, demand.rows)
+        is_planned = any(share.route == route for share in cover)
+        is_kept_fresh = (is_planned and not pass_switches) or (route == CPU and _is_walked(cover))
+        cost = costs.cost(route, rows)
+        if cost is None or is_kept_fresh:
+            return None
+        planned, age = priced(cover, costs), costs.age(route, rows, self.book.now)
+        if age <= _patience(cost * math.ceil(demand.rows / rows), planned.ms if planned else 0.0):
+            return None
+        price = cost
+        if route != CPU:
+            launches = SAMPLES + 1 if self.switch_ms else SAMPLES  # the one that switches is no sample
+            price = launches * cost + 2 * self.switch_ms
+            if self.routes.has_cpu and demand.shape not in self._uploaded:
+                price += self.book.upload_ms(demand.shape)
+        return _Probe(price / age, price, demand, route)

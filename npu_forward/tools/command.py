@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from npu_forward.errors import ForwardError, first_problem
 from npu_forward.runtime.options import DeviceOptions, LoadOptions
+from npu_forward.tools.interrupts import interruptible
 
 _LOADING = Group("Loading the model")
 ModelName = Annotated[
@@ -67,13 +68,12 @@ def run_app(app: App) -> None:
     try:
         command, arguments, _ = app.parse_args(sys.argv[1:], exit_on_error=False, print_error=False)
         configure_logs(arguments.arguments.get("log_format", "text"))
-        command(*arguments.args, **arguments.kwargs)
-        sys.stdout.flush()
+        with interruptible():
+            command(*arguments.args, **arguments.kwargs)
+            sys.stdout.flush()
     except CycloptsError as error:
         invalid = error.__cause__
-        _fail(first_problem(invalid) if isinstance(invalid, ValidationError) else str(error), 2)
-    except KeyboardInterrupt:
-        sys.exit(130)
+        _fail(str(first_problem(invalid) if isinstance(invalid, ValidationError) else error), 2)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes stdout again at exit
         sys.exit(141)

@@ -12,9 +12,11 @@ from npu_forward.errors import InputError
 from npu_forward.log import logger
 from npu_forward.runtime.options import GenerationOptions
 from npu_forward.tools.command import Loading, LogFormat, ModelName, given, new_app, run_app
+from npu_forward.tools.prompt_input import read_prompt, read_schema
 
 if TYPE_CHECKING:
-    from npu_forward.runtime.engine import Engine, Prompt
+    from npu_forward.runtime.engine import Engine
+    from npu_forward.runtime.generation.keywords import GivenPrompt
 
 app = new_app("npu-run", "Answer one prompt with a local model.")
 _FIELDS: dict[str, Any] = GenerationOptions.model_fields
@@ -24,6 +26,7 @@ class GenerationFlags(GenerationOptions):
     max_tokens: Annotated[int | None, Parameter(alias="-n")] = _FIELDS["max_tokens"]
     ignore_eos: Annotated[bool, Parameter(name="--no-eos")] = _FIELDS["ignore_eos"]
     logit_bias: Annotated[Any, Parameter(show=False, parse=False)] = {}  # noqa: RUF012
+    stop_token_ids: Annotated[Any, Parameter(show=False, parse=False)] = []  # noqa: RUF012
     stop: Annotated[Any, Parameter(show=False, parse=False)] = None  # cyclopts would read "[1]" here as JSON
 
 
@@ -37,6 +40,7 @@ def run(
     system: str | None = None,
     ids: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None,
+    schema: Path | None = None,
     per_row: bool = False,
     logits_out: Path | None = None,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
@@ -48,7 +52,7 @@ def run(
     Parameters
     ----------
     prompt
-        One user turn. Default: standard input.
+        One user turn. Text on standard input goes before it.
     raw
         Use no chat template.
     system
@@ -57,6 +61,8 @@ def run(
         Token ids such as "1 2 3", used as given. The answer is one id per line.
     stop
         End the answer before this text. May be given several times.
+    schema
+        A file with a JSON schema, which the answer must fit.
     per_row
         Generate nothing; print the likeliest token at every prompt position.
     logits_out
@@ -64,7 +70,10 @@ def run(
     as_json
         Print one JSON object.
     """
-    request = _read_prompt(prompt, raw, system, ids)
+    if schema and (raw or ids is not None):
+        raise InputError("--schema needs the chat template, so it cannot go with --raw or --ids")
+    options = given(generation) | {"stop": stop, "schema": read_schema(schema) if schema else None}
+    request = read_prompt(prompt, raw, system, ids)
     started = time.perf_counter()
     from npu_forward.runtime.engine import Engine
 
@@ -74,79 +83,59 @@ def run(
         if per_row or logits_out:
             result = _read_logits(engine, engine.encode(request), logits_out)
         if not per_row:
-            result = _generate(
-                engine, request, given(generation) | {"stop": stop}, "" if as_json else "ids" if ids else "text"
-            )
+            result = _generate(engine, request, options, "" if as_json else "ids" if ids else "text")
         if as_json:
-            launcher = engine.batcher.forward.launcher.describe()
+            launcher = engine.runner.lease.describe()
             result["timings"] = {"load_ms": load_ms, **result["timings"]}
             print(json.dumps(result | {key: launcher[key] for key in ("backend", "launches")}))
         elif per_row:
             print(*result["ids"], sep="\n")
 
 
-def _read_prompt(prompt: str | None, raw: bool, system: str | None, ids: str | None) -> "Prompt":
-    if system is not None and (raw or ids is not None):
-        raise InputError("--system needs the chat template, so it cannot go with --raw or --ids")
-    if ids is not None:
-        if prompt is not None:
-            raise InputError("give a prompt or --ids, not both")
-        try:
-            return [int(word) for word in ids.replace(",", " ").split()]
-        except ValueError as error:
-            raise InputError(f'--ids takes whole numbers, as in "1 2 3" ({error})') from None
-    if prompt is None:
-        if sys.stdin.isatty():
-            raise InputError("give a prompt as an argument or on standard input")
-        try:
-            with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stdin:
-                prompt = stdin.read()
-        except UnicodeDecodeError as error:
-            raise InputError(f"standard input is not UTF-8 text ({error})") from None
-        prompt = prompt if raw else prompt.rstrip("\n")
-    if not (prompt if raw else prompt.strip()):
-        raise InputError("the prompt is empty")
-    if raw:
-        return prompt
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    return [*opening, {"role": "user", "content": prompt}]
-
-
 def _read_logits(engine: "Engine", ids: list[int], path: Path | None) -> dict[str, Any]:
     import numpy as np
-
-    from npu_forward.runtime.loading import prompt_logits
 
     started = time.perf_counter()
     if path:
         logits = engine.logits(ids)
         with path.open("wb") as file:
             np.save(file, logits)
-    parts = [logits] if path else prompt_logits(engine.batcher, ids)
+    parts = [logits] if path else engine.logits_by_pass(ids)
     likeliest = [token for part in parts for token in part.argmax(axis=1).tolist()]
     timings = {"prompt_ms": (time.perf_counter() - started) * 1e3, "predicted_ms": 0}
     return {"text": "", "ids": likeliest, "prompt_tokens": len(ids), "finish_reason": "length", "timings": timings}
 
 
-def _generate(engine: "Engine", prompt: "Prompt", options: dict[str, Any], shown: str) -> dict[str, Any]:
-    """Streams the answer's `shown`, which is "text", "ids" or nothing."""
-    [answer] = engine.submit([prompt], **options)
-    printed = 0
-    for piece in engine.follow([answer]):
+def _generate(engine: "Engine", prompt: "GivenPrompt", options: dict[str, Any], shown: str) -> dict[str, Any]:
+    """Streams the answer's `shown`, which is "text", "ids" or nothing. Reasoning goes to stderr."""
+    from npu_forward.runtime.generation.events import text_of
+
+    generation, events = engine.prepare([prompt], **options), []
+    [answer], printed, is_reasoning = generation.answers, 0, False
+    for batch in engine.follow(generation):
+        events += batch
         if shown == "ids":
-            piece, printed = "".join(f"{token}\n" for token in answer.ids[printed:]), len(answer.ids)
-        if shown:
-            print(piece, end="", flush=True)
+            print("".join(f"{token.id}\n" for token in answer.tokens[printed:]), end="", flush=True)
+            printed = len(answer.tokens)
+        elif shown == "text":
+            if reasoning := text_of(batch, "reasoning"):
+                is_reasoning = True
+                print(reasoning, end="", file=sys.stderr, flush=True)
+            if is_reasoning and (text_of(batch) or generation.is_finished):
+                is_reasoning = False
+                print("\n", file=sys.stderr, flush=True)
+            print(text_of(batch), end="", flush=True)
     if shown == "text":
         print(flush=True)
-    done = answer.completion()
+    [done] = engine.completions(generation, events)
     prompt_ms, predicted_ms = done.timings["prompt_ms"], done.timings["predicted_ms"]
     speed = f", {(len(done.ids) - 1) / predicted_ms * 1e3:.1f} tokens/s" if len(done.ids) > 1 else ""
     logger().info(
         f"prompt: {done.prompt_tokens} tokens in {prompt_ms:.0f} ms;"
         f" answer: {len(done.ids)} tokens in {predicted_ms:.0f} ms{speed} ({done.finish_reason})"
     )
-    return {key: getattr(done, key) for key in ("text", "ids", "prompt_tokens", "finish_reason", "timings")}
+    result = {key: getattr(done, key) for key in ("text", "ids", "prompt_tokens", "finish_reason", "timings")}
+    return result | {"reasoning": done.reasoning} if done.reasoning else result
 
 
 def main() -> None:

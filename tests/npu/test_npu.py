@@ -18,7 +18,7 @@ pytestmark = pytest.mark.npu
 
 
 def launches(engine):
-    return engine.batcher.forward.launcher.describe()["launches"]
+    return engine.batcher.forward.lease.describe()["launches"]
 
 
 def test_the_doctor_runs_a_launch(checkpoint, capsys):

@@ -12,6 +12,6 @@ def test_the_npu_gives_the_transcript_and_the_times_of_cpu_and_emulate(tmp_path)
     for backend in ("cpu", "emulate", "xdna"):
         with Transcriber.load(model, backend=backend) as transcriber:
             transcripts[backend] = transcriber.transcribe(chirp(5), words=True, no_fallback=True)
-            assert {route.partition("/")[0] for route in transcriber.launcher.describe()["launches"]} == {backend}
+            assert {route.partition("/")[0] for route in transcriber.lease.describe()["launches"]} == {backend}
     assert transcripts["cpu"].words
     assert transcripts["xdna"] == transcripts["emulate"] == transcripts["cpu"]

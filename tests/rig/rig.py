@@ -132,7 +132,8 @@ def _fake_driver():
 def command(arguments, device="npu2", home=FOLDER / "home", node_is_open=True, **variables):
     """The command line that runs `arguments` in the rig. The user's own folders keep their paths."""
     if arguments[0] in _METADATA["scripts"]:
-        arguments = ["python3", "-m", _METADATA["scripts"][arguments[0]].partition(":")[0], *arguments[1:]]
+        module, function = _METADATA["scripts"][arguments[0]].split(":")
+        arguments = ["python3", "-c", f"import {module}; {module}.{function}()", *arguments[1:]]
     # XRT ignores XRT_INI_PATH for root.
     line = ["bwrap", "--unshare-user", "--uid", "1000", "--gid", "1000", "--die-with-parent"]
     for folder in Path("/").iterdir():

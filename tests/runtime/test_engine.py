@@ -45,7 +45,7 @@ def test_an_abandoned_stream_returns_its_pages(load):
     next(stream)
     stream.close()
     assert not engine.batcher.is_busy
-    assert engine.batcher.forward.pool.free == engine.batcher.forward.pool.pages
+    assert engine.batcher.forward.pool.used == 0
 
 
 def test_a_stop_string_ends_the_text_before_it(load):

@@ -33,7 +33,7 @@ def test_every_route_gives_the_same_bits(speech_checkpoint, expected, monkeypatc
     monkeypatch.setenv("NPU_PREFILL_SPLIT", split)
     with Transcriber.load(speech_checkpoint, backend=backend, threads=threads) as other:
         assert other.transcribe(chirp(35), words=True, temperature=0.4) == expected
-        assert all(route.startswith(backend) for route in other.launcher.describe()["launches"])
+        assert all(route.startswith(backend) for route in other.lease.describe()["launches"])
 
 
 def test_the_batch_check_changes_nothing_and_catches_a_wrong_row(speech_checkpoint, transcriber, monkeypatch):
@@ -105,8 +105,8 @@ def test_a_window_is_prompted_with_the_trusted_text_before_it(transcriber, promp
 
 def test_a_window_is_encoded_once_and_only_words_cost_an_alignment(speech_checkpoint, monkeypatch, prompts):
     with Transcriber.load(speech_checkpoint, backend="cpu") as transcriber:
-        programs, run = [], transcriber.launcher.run
-        monkeypatch.setattr(transcriber.launcher, "run", lambda program: (programs.append(program), run(program)))
+        programs, run = [], transcriber.lease.run
+        monkeypatch.setattr(transcriber.lease, "run", lambda program: (programs.append(program), run(program)))
         transcriber.transcribe(chirp(31))
         encoder, detection = transcriber.encoder.program, transcriber.decoder.program
         assert programs == [encoder, detection, encoder]

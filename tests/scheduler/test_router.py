@@ -24,12 +24,18 @@ def router_with(routes, prices, cpu_per_row=None, upload_ms=0.0):
     return router
 
 
+def run(router, pieces, time):
+    for piece in pieces:
+        first = time()
+        router.record(SHAPE, piece, [first, *(time() for _ in range(router.retakes(SHAPE, piece, first)))])
+
+
 def launches(router, rows, resident=True):
     """The (route, rows) of each launch of a pass with one projection. None of them is timed."""
-    demand, seen = Demand(SHAPE, rows), []
+    demand = Demand(SHAPE, rows)
     router.loaded = router.routes.widths[-1]
     plan = router.plan([demand])
-    router.run(demand, plan.covers.get(demand), lambda *launch: seen.append(launch), resident)
+    seen = [piece[:3] for piece in router.pieces(demand, plan.covers.get(demand), resident)]
     router.finish(plan, 1)
     assert [first for _, first, _ in seen] == [sum(each[2] for each in seen[:index]) for index in range(len(seen))]
     return [(route, count) for route, _, count in seen]
@@ -93,7 +99,7 @@ def test_weights_that_are_not_resident_are_neither_split_nor_timed(forced):
     router = router_with(TWO_FAMILIES._replace(forced_split=forced), {16: 1, 128: 10})
     assert launches(router, 145, resident=False) == [(128, 128), (128, 17)]
     for _ in range(3):
-        router.run(Demand(SHAPE, 17), None, lambda *_: 0.001, resident=False)
+        run(router, router.pieces(Demand(SHAPE, 17), None, resident=False), lambda: 0.001)
     assert router.costs(SHAPE).cost(128, 17) == 10
 
 
@@ -134,8 +140,8 @@ def test_noise_does_not_flap_a_route(monkeypatch):
         for _ in range(2000):
             plan = router.plan([demand])
             if demand in plan.probes:
-                router.probe(plan, demand, lambda *_: noise.gauss(1, 0.1))
-            router.run(demand, plan.covers[demand], lambda *_: noise.gauss(1, 0.1))
+                run(router, router.take_probes(plan, demand), lambda: noise.gauss(1, 0.1))
+            run(router, router.pieces(demand, plan.covers[demand]), lambda: noise.gauss(1, 0.1))
             router.finish(plan, 10)
             routes.append(plan.covers[demand][0].route)
         return sum(map(int.__ne__, routes, routes[1:]))

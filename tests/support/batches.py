@@ -1,12 +1,12 @@
 """Requests on the engine's token interface."""
 
-from npu_forward.runtime.batching.sequence import Request
+from npu_forward.runtime.jobs import Job
 from npu_forward.runtime.options import GenerationOptions
 
 
 def request(prompt, max_tokens=8, seed=None, **more):
     options = GenerationOptions(max_tokens=max_tokens, temperature=0 if seed is None else 1, seed=seed)
-    return Request(prompt, options, logprobs=1, **more)
+    return Job(prompt, options, logprobs=1, **more)
 
 
 def run(batcher, *requests):
@@ -28,4 +28,4 @@ def megabytes(batcher, tokens):
 
 
 def pages_in_use(forward):
-    return sum(pool.pages - pool.free for pool in (forward.pool, forward.open_pool) if pool)
+    return sum(pool.used for pool in (forward.pool, forward.store.open_pool) if pool)

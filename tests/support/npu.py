@@ -24,7 +24,7 @@ def with_kernels(model, **options):
 
 def prefer_the_npu(engine, passes_before_upload=0):
     """Seed the costs so that `auto` chooses the NPU even where it is slower."""
-    router, cpu_ms = engine.batcher.forward.launcher.router, 1e6
+    router, cpu_ms = engine.batcher.forward.lease.launcher.router, 1e6
     shapes = [Shape(*shape) for shape in projection_shapes(engine.pack).values()]
     router.book = CostBook(uploads=[passes_before_upload * cpu_ms / min(shape.megabytes for shape in shapes)] * 9)
     for shape in shapes * 3:

@@ -1,5 +1,5 @@
-from npu_forward.runtime.models.decoder.attention import Chunk
-from npu_forward.runtime.models.decoder.forward import MAX_ROWS
+from npu_forward.runtime.cache.pages import MAX_ROWS
+from npu_forward.runtime.models.decoder.mixer import Chunk
 
 
 def logits_in_random_passes(forward, prompts, random):

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models
 
-from npu_forward.runtime.models.whisper.config import describe_speech
+from npu_forward.runtime.models.whisper.config import describe
 from npu_forward.runtime.models.whisper.convert import speech_recipes
 from npu_forward.runtime.text.tokenizer import byte_alphabet
 
@@ -44,7 +44,7 @@ GENERATION_CONFIG = {
 
 def speech_tensors(config):
     tensors = {}
-    for recipe in speech_recipes(describe_speech(config)):
+    for recipe in speech_recipes(describe(config)):
         for name, shape in recipe.shapes().items():
             values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
             if name.endswith("norm.weight"):

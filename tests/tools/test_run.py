@@ -20,6 +20,7 @@ def npu_run(checkpoint, monkeypatch, capsys, load):
 
     def call(*arguments):
         capsys.readouterr()
+        monkeypatch.setattr("sys.stdin", None)
         monkeypatch.setattr("sys.argv", ["npu-run", "-m", str(checkpoint()), "--backend", "cpu", *map(str, arguments)])
         try:
             run.main()
@@ -51,11 +52,12 @@ def test_per_row_and_logits_out(npu_run, load, tmp_path):
     assert (saved.shape, saved.tobytes()) == ((3, 259), expected.tobytes())
 
 
-def test_json(npu_run):
+def test_json(npu_run, load):
+    earlier = load().runner.lease.launcher.counts.total()  # of this process's other engines
     result = json.loads(npu_run("--raw", "Hi", "--json", "-n", 1)[1])
     assert result.keys() == {"text", "ids", "prompt_tokens", "finish_reason", "backend", "timings", "launches"}
     assert result["timings"].keys() == {"load_ms", "prompt_ms", "predicted_ms"}
-    assert (result["prompt_tokens"], result["backend"], sum(result["launches"].values())) == (2, "cpu", 9)
+    assert (result["prompt_tokens"], result["backend"], sum(result["launches"].values())) == (2, "cpu", earlier + 9)
 
 
 @pytest.mark.parametrize("text", ["[1, 2]", '{"a": 1}', "None", "null", "-- x", "42"])

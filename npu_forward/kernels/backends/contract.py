@@ -40,6 +40,9 @@ class Backend(Protocol):
         Returns False if the launch had to upload or first touch its weights, so that its time means nothing.
         """
 
+    def release(self, weights: Weights) -> None:
+        """Free all that is kept for these weights, such as the device's copy of them."""
+
     def close(self) -> None: ...
 
 
@@ -54,6 +57,3 @@ class Accelerator(Backend, Protocol):
 
     def upload(self, weights: Weights) -> bool:
         """Copy the weights to the device to stay, or return False if there is no room."""
-
-    def release(self, weights: Weights) -> None:
-        """Free the device's copy of the weights, if it has one."""

@@ -42,6 +42,9 @@ class CpuBackend:
         sums[:] = results[:rows]
         return touched
 
+    def release(self, weights: Weights) -> None:
+        self._programs.pop(weights, None)
+
     def close(self) -> None:
         self._programs.clear()
         self._buffers.clear()

@@ -49,6 +49,7 @@ class _Arguments(NamedTuple):
     inputs: int
     outputs: int
     stripes: int  # of a panel
+    first_panel: int  # the earlier ones are left out
 
 
 class _Operands(NamedTuple):
@@ -151,32 +152,38 @@ def multiply(task: int, _scratch: Pointer, groups: Pointer, launch: _Arguments, 
 
     A thread then multiplies the rows that its host steps wrote and will read, and they stay in its own cache.
     """
-    panels = launch.outputs // PANEL
+    panels = launch.outputs // PANEL - launch.first_panel
     group, task = divmod(task, 2 * panels)
     matrix, first_row, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
     bands = 1 if rows < _ROWS_FOR_BANDS else 2 * max(rows // _ROWS_OF_TWO_BANDS, 1)
     for piece in range(task * bands // 2, (task + 1) * bands // 2):
         band, panel = divmod(piece, panels)
         top, bottom = first_row + rows * band // bands, first_row + rows * (band + 1) // bands
-        _multiply_panel(launch, levels, matrix, panel, top, bottom)
+        _multiply_panel(launch, levels, matrix, launch.first_panel + panel, top, bottom)
 
 
 class Launch(Step):
     """A projection's step in a program. The CPU walks through it; for a device, the walk stops around it."""
 
     def __init__(
-        self, weights: Weights, activations: NDArray[np.int8], sums: NDArray[np.int32], groups: RowGroups
+        self,
+        weights: Weights,
+        activations: NDArray[np.int8],
+        sums: NDArray[np.int32],
+        groups: RowGroups,
+        first_output: int = 0,
     ) -> None:
+        """The columns of `sums` before `first_output`, a multiple of `PANEL`, are left for a device to fill."""
         if (activations.shape[1], sums.shape[1]) != (weights.inputs, weights.outputs):
             raise ValueError(f"buffers do not have the shape of {weights.name}")
         self.weights, self.activations, self.sums, self.groups = weights, activations, sums, groups
-        sizes = weights.inputs, weights.outputs, weights.panels.shape[2]
+        sizes = weights.inputs, weights.outputs, weights.panels.shape[2], first_output // PANEL
         super().__init__(
             multiply,
             groups.table,
             _Arguments(activations, weights.panels, weights.column_sums, sums, *sizes),
             weights.levels,
             over=groups.count,
-            times=2 * weights.outputs // PANEL,
-            streams=weights.panels if len(weights.panels) == 1 else None,
+            times=2 * (weights.outputs - first_output) // PANEL,
+            streams=weights.panels[0, first_output // PANEL :] if len(weights.panels) == 1 else None,
         )

@@ -26,6 +26,11 @@ class Weights:
     def role(self) -> str:
         return self.name.rpartition(".")[2]
 
+    @property
+    def bits(self) -> int:
+        """Of one stored weight."""
+        return 8 if self.levels is None else 4
+
     @cached_property
     def outputs(self) -> int:
         return int(self.panels.shape[1]) * PANEL

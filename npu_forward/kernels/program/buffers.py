@@ -34,6 +34,16 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
+def give_back(array: NDArray[Any], first: int, end: int) -> None:
+    """Free the whole memory pages within these bytes of an array from `zeros`. They read as zeros afterwards."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    first, end = round_up(first, mmap.PAGESIZE), end // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < end:
+        owner.obj.madvise(mmap.MADV_DONTNEED, first, end - first)
+
+
 def padded(values: NDArray[Any], multiple: int, axis: int = -1) -> NDArray[Any]:
     """`values` with zeros appended along `axis`, up to a multiple."""
     widths = [(0, 0)] * values.ndim

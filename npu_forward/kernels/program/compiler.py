@@ -7,6 +7,7 @@ None, and a NamedTuple of these as itself. Each combination of argument types is
 
 import functools
 import hashlib
+import os
 import re
 import struct
 import sys
@@ -19,6 +20,7 @@ import numba
 import numpy as np
 from numba import types
 from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -113,6 +115,13 @@ def _target() -> Hashable:
     """All that machine code depends on, apart from its source."""
     return sys.implementation.cache_tag, numba.__version__, cpu_target.target_context.codegen().magic_tuple()
 
+
+# A child that was forked in the middle of a compilation would wait for Numba's lock for ever.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 kernel: Any  # the two globals of `_entry`, which each compiled copy of it gets its own values for
 unflatten: Any

@@ -30,6 +30,7 @@ from npu_forward.kernels.vector.atomics import call_entry_point, fetch_add, paus
 from npu_forward.kernels.vector.memory import CACHE_LINE, pointer_to, prefetch
 
 SCRATCH_FLOATS = 1 << 19
+MAX_THREADS = 256
 _MAX_STEPS = 4096  # of one walk
 _LINE = 2 * CACHE_LINE // 8  # counters sit two cache lines apart, since cores fetch lines in pairs
 _SPINS_BEFORE_YIELDING = 512
@@ -37,13 +38,12 @@ _SPINS_BEFORE_SLEEPING = 8192  # a few milliseconds: longer than the gap between
 _WARM_BYTES = 256 << 10  # of the next stream, that a waiting thread may pull into its cache
 
 # Cells of `_Board.state`. The epoch is odd while a walk is open for helpers to join.
-_EPOCH, _RECORDS, _STEPS, _STOP, _HELPING = 0, 1, 2, 3, _LINE
+_EPOCH, _RECORDS, _STEPS, _THREADS, _STOP, _HELPING = 0, 1, 2, 3, 4, _LINE
 
 
 class _Board(NamedTuple):
     state: Pointer
     counters: Pointer  # int64 (steps, threads + 1, _LINE): tasks claimed of each share, then finished and in all
-    threads: int
 
 
 @compiled
@@ -86,7 +86,8 @@ def _task_count(record: Pointer, agreed: Pointer) -> int:
 
 @compiled
 def _walk(thread: int, scratch: Pointer, board: _Board) -> None:
-    records, steps, threads = pointer_to(np.int64, board.state[_RECORDS]), board.state[_STEPS], board.threads
+    records, steps = pointer_to(np.int64, board.state[_RECORDS]), board.state[_STEPS]
+    threads = board.state[_THREADS]
     streaming, warm, warm_end = -1, 0, 0  # the next step with a stream, and this thread's part of it
     for step in range(steps):
         if streaming <= step:
@@ -118,7 +119,7 @@ def _walk(thread: int, scratch: Pointer, board: _Board) -> None:
 
 @compiled
 def _lead(thread: int, scratch: Pointer, board: _Board) -> None:
-    for counter in range(board.state[_STEPS] * (board.threads + 1)):
+    for counter in range(board.state[_STEPS] * (board.state[_THREADS] + 1)):
         board.counters[counter * _LINE] = board.counters[counter * _LINE + 1] = 0
     fetch_add(board.state + _EPOCH, 1)
     _walk(thread, scratch, board)
@@ -140,9 +141,13 @@ def _help(thread: int, scratch: Pointer, board: _Board) -> None:
             spins += 1
             continue
         fetch_add(board.state + _HELPING, 1)
-        if read(board.state + _EPOCH) == epoch:  # still open, and now the leader waits for this thread
+        is_open = read(board.state + _EPOCH) == epoch  # if so, the leader now waits for this thread
+        is_wanted = thread < board.state[_THREADS]
+        if is_open and is_wanted:
             _walk(thread, scratch, board)
         fetch_add(board.state + _HELPING, -1)
+        if not is_wanted:
+            return
         walked, spins = epoch, 0
 
 
@@ -177,7 +182,7 @@ def _dismiss(board: _Board, helpers: list[tuple[threading.Thread, threading.Even
 
 
 class Team:
-    """The calling thread and `threads - 1` helpers. One thread at a time may call `run`."""
+    """The calling thread and `threads - 1` helpers. One thread at a time may call `run`, or change `threads`."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -185,27 +190,34 @@ class Team:
 
     def _start(self) -> None:
         self._process = os.getpid()
-        counters = zeros((_MAX_STEPS, self.threads + 1, _LINE), np.int64)
-        self._board = _Board(zeros(2 * _LINE, np.int64), counters, self.threads)
+        counters = zeros(_MAX_STEPS * (MAX_THREADS + 1) * _LINE, np.int64)  # only its beginning is ever touched
+        self._board = _Board(zeros(2 * _LINE, np.int64), counters)
         self._leader = _Member(Step(_lead, self._board), 0)
-        self._helpers = []
-        for index in range(1, self.threads):
+        self._helpers: list[tuple[threading.Thread, threading.Event]] = []
+        self.close = weakref.finalize(self, _dismiss, self._board, self._helpers)
+        self._add_helpers()
+
+    def _add_helpers(self) -> None:
+        for index in range(len(self._helpers) + 1, self.threads):
             wanted = threading.Event()
             arguments = (_Member(Step(_help, self._board), index), wanted, self._board)
             thread = threading.Thread(target=_serve, args=arguments, name="npu-forward", daemon=True)
             thread.start()
             self._helpers.append((thread, wanted))
-        self.close = weakref.finalize(self, _dismiss, self._board, self._helpers)
 
     def run(self, program: Program, first: int = 0, end: int | None = None) -> None:
         """Walk steps `first` to `end - 1`."""
         if self._process != os.getpid():  # threads do not survive a fork
             self._start()
+        if len(self._helpers) < self.threads - 1:
+            self._add_helpers()
         end = len(program.steps) if end is None else end
+        state = self._board.state
         for start in range(first, end, _MAX_STEPS):
-            self._board.state[_RECORDS] = program.address + start * RECORD * 8
-            self._board.state[_STEPS] = min(end - start, _MAX_STEPS)
-            for _, wanted in self._helpers:
+            state[_RECORDS] = program.address + start * RECORD * 8
+            state[_STEPS] = min(end - start, _MAX_STEPS)
+            state[_THREADS] = self.threads
+            for _, wanted in self._helpers[: self.threads - 1]:
                 if not wanted.is_set():
                     wanted.set()
             self._leader()

@@ -162,10 +162,9 @@ def check_tensors(checkpoint: Checkpoint, recipes: Sequence[Recipe], ignored: Se
         raise ModelError(f"the checkpoint has a tensor that its architecture does not use: {label}")
 
 
-def convert(
+def write_uncalibrated(
     checkpoint: Checkpoint, recipes: Sequence[Recipe], ignored: Sequence[str], writer: PackWriter, team: Team
 ) -> None:
-    """Write a model's tensors without calibration."""
     check_tensors(checkpoint, recipes, ignored)
     for recipe in track(recipes, "importing"):
         recipe.write(checkpoint, writer, team)

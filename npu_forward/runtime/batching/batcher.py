@@ -1,49 +1,27 @@
 """Continuous batching: admits requests as the KV pool allows, and moves them all forward one pass at a time."""
 
+import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.errors import ContextOverflowError, InputError
 from npu_forward.kernels.attention.plan import SPARSE_BLOCK
-from npu_forward.runtime.batching.sequence import FinishReason, Request, TokenSequence
+from npu_forward.runtime.batching.sequence import Constraint, TokenSequence
+from npu_forward.runtime.batching.speculation.speculator import Speculator
+from npu_forward.runtime.cache.pages import MAX_ROWS
 from npu_forward.runtime.cache.prefixes import PrefixCache
 from npu_forward.runtime.cache.sparse_prefill import whole_blocks
-from npu_forward.runtime.models.decoder.attention import Chunk
+from npu_forward.runtime.jobs import FinishReason, Job
 from npu_forward.runtime.models.decoder.batch_check import check_batch
-from npu_forward.runtime.models.decoder.forward import MAX_ROWS, MEGABYTE, ForwardPass
-from npu_forward.runtime.options import LoadOptions
+from npu_forward.runtime.models.decoder.forward import ForwardPass
+from npu_forward.runtime.models.decoder.mixer import Chunk
+from npu_forward.runtime.options import MEGABYTE, LoadOptions
 from npu_forward.scheduler.batching import share_rows
 
 MAX_RUNNING = 64
-
-
-class Speculator(Protocol):
-    def propose(self, sequences: Sequence[TokenSequence]) -> list[list[int]]:
-        """Guesses at each sequence's next tokens, for a pass in which all of them decode."""
-
-    def observe(self, rows: int, seconds: float) -> None:
-        """That pass had this many rows and took this long. The sequences have their new tokens."""
-
-    def forget(self, sequence: TokenSequence) -> None: ...
-
-
-def check_prompt(prompt: Sequence[int], vocabulary: int, context: int) -> None:
-    if not prompt:
-        raise InputError("the prompt is empty")
-    if len(prompt) > context:
-        raise ContextOverflowError(len(prompt), context)
-    check_ids(prompt, vocabulary)
-
-
-def check_ids(ids: Sequence[int], vocabulary: int) -> None:
-    for token in ids:
-        if not 0 <= token < vocabulary:
-            raise InputError(f"token id {token} is out of range: the vocabulary has ids 0 to {vocabulary - 1}")
 
 
 class Batcher:
@@ -51,7 +29,7 @@ class Batcher:
         self, forward: ForwardPass, options: LoadOptions, checks: bool = False, speculator: Speculator | None = None
     ) -> None:
         if checks:
-            forward.require_causal("NPU_BATCH_CHECK")
+            forward.limits.require_causal("NPU_BATCH_CHECK")
         self.forward, self.checks, self.speculator = forward, checks, speculator
         self.waiting: deque[TokenSequence] = deque()
         self.running: list[TokenSequence] = []  # oldest first
@@ -61,18 +39,17 @@ class Batcher:
         self.prefix_cache = PrefixCache(pool, pages // forward.layers)
         # Sliding layers give their old blocks back, unless the prefix cache holds them: so it gets only its share.
         self._offered_blocks = pages // forward.layers if any(forward.decoder.windows) else forward.max_length
+        pool.budget.tenants.add(self)
 
     @property
     def is_busy(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def add(self, request: Request) -> TokenSequence:
+    def add(self, job: Job, constraint: Constraint | None = None) -> TokenSequence:
         forward = self.forward
-        check_prompt(request.prompt, forward.vocabulary, forward.context)
-        check_ids(list(request.options.logit_bias), forward.vocabulary)
-        if request.prompt_logprobs:
-            forward.require_causal("prompt logprobs")
-        sequence = TokenSequence(request, forward.new_cache(), forward.max_length, forward.eviction, forward.is_sparse)
+        forward.limits.check(job)
+        cache = forward.new_cache()
+        sequence = TokenSequence(job, cache, forward.max_length, forward.eviction, forward.is_sparse, constraint)
         self.waiting.append(sequence)
         return sequence
 
@@ -88,8 +65,27 @@ class Batcher:
         """Run one pass, and return the sequences that took part. A failure ends the sequences that it touched."""
         self._admit()
         batch = self._next_batch()
-        if not batch:
-            return []
+        if not batch and self.waiting:
+            self.forward.pool.budget.wait_for_others(self)
+        return self._run_batch(batch) if batch else []
+
+    def advance(self) -> bool:
+        """A pass for another model's sake, which waits for memory. It admits nothing."""
+        if batch := self._next_batch():
+            self._run_batch(batch)
+        return bool(batch)
+
+    def drop_idle_blocks(self, wanted_bytes: int) -> None:
+        self.prefix_cache.drop_idle(math.ceil(wanted_bytes / self.forward.pool.page_bytes))
+
+    def close(self) -> None:
+        """End every sequence, and leave the memory to other models."""
+        for sequence in [*self.waiting, *self.running]:
+            self.finish(sequence)
+        self.prefix_cache.drop_idle(self.prefix_cache.pages)
+        self.forward.pool.give_back_free_pages()
+
+    def _run_batch(self, batch: dict[TokenSequence, Chunk]) -> list[TokenSequence]:
         sequences = list(batch)
         decoding = all(sequence.pending == 1 and sequence.generated for sequence in sequences)
         speculator = self.speculator if decoding else None
@@ -119,8 +115,20 @@ class Batcher:
 
     def make_room(self, pages: int) -> None:
         """Free pages for work that does not go through `step`, up to one whole context."""
-        while not self.prefix_cache.make_room(pages):
-            self._preempt_youngest()
+        while not self._find_room(pages):
+            if self.running:
+                self._preempt(self.running[-1])
+            elif not self.forward.pool.budget.wait_for_others(self):
+                raise MemoryError("other models hold the memory for KV caches")
+
+    def _find_room(self, pages: int) -> bool:
+        """Whether this many pages are free, once idle blocks have made way: this model's first, then others'."""
+        pool = self.forward.pool
+        if self.prefix_cache.make_room(pages):
+            return True
+        if pages <= pool.pages - pool.used:
+            pool.budget.reclaim(self, pages * pool.page_bytes)
+        return pool.free >= pages
 
     def _resume(self, sequence: TokenSequence) -> None:
         cache, before = sequence.cache, sequence.cache.position
@@ -133,18 +141,36 @@ class Batcher:
             sequence.cached_tokens += cache.position - before
 
     def _admit(self) -> None:
-        """In order of arrival, while the pool has room for every running sequence's known tokens."""
-        while self.waiting and len(self.running) < MAX_RUNNING:
-            sequence = self.waiting[0]
-            sequence.cached_tokens *= sequence.generated > 0
-            self._resume(sequence)
-            needed = sum(each.pages_needed for each in [*self.running, sequence])
-            if not self.prefix_cache.make_room(needed):
-                self._drop_cache(sequence)
+        """In order of arrival, except that requests with few running answers go before those with many."""
+        if not self.waiting:
+            return
+        places = Counter(sequence.job.owner for sequence in self.running)
+        while self.waiting:
+            sequence = min(self.waiting, key=lambda each: places[each.job.owner])
+            if self._try_to_start(sequence):
+                places[sequence.job.owner] += 1
+                continue
+            greediest = max(reversed(self.running), key=lambda each: places[each.job.owner], default=None)
+            if greediest is None or places[greediest.job.owner] <= places[sequence.job.owner] + 1:
                 return
-            self.running.append(self.waiting.popleft())
-            if not sequence.generated:
-                sequence.started = time.perf_counter()
+            self._preempt(greediest)
+            places[greediest.job.owner] -= 1
+
+    def _try_to_start(self, sequence: TokenSequence) -> bool:
+        """It needs a place, and the pool needs room for every running sequence's known tokens."""
+        if len(self.running) >= MAX_RUNNING:
+            return False
+        if not sequence.generated:  # an earlier attempt may have counted blocks that it then gave back
+            sequence.cached_tokens = 0
+        self._resume(sequence)
+        if not self._find_room(sum(each.pages_needed for each in [*self.running, sequence])):
+            self._drop_cache(sequence)
+            return False
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        if not sequence.generated:
+            sequence.started = time.perf_counter()
+        return True
 
     def _next_batch(self) -> dict[TokenSequence, Chunk]:
         """Share out the rows. While the pool cannot hold them, the youngest sequence goes back to wait."""
@@ -153,9 +179,9 @@ class Batcher:
                 if sequence.pending > 1:
                     self._resume(sequence)  # a neighbour with the same prompt may be ahead
             rows = {sequence: share for sequence, share in zip(self.running, self._shares(), strict=True) if share}
-            if self.prefix_cache.make_room(sum(each.cache.pages_needed(share) for each, share in rows.items())):
+            if self._find_room(sum(each.cache.pages_needed(share) for each, share in rows.items())):
                 return {sequence: self._chunk(sequence, share) for sequence, share in rows.items()}
-            self._preempt_youngest()
+            self._preempt(self.running[-1])
 
     def _shares(self) -> list[int]:
         streaming = any(sequence.generated for sequence in self.running)
@@ -169,9 +195,9 @@ class Batcher:
             shares = [whole_blocks(each.cache.position, share, each.sparse_end) for each, share in pairs]
         return shares
 
-    def _preempt_youngest(self) -> None:
-        self.waiting.appendleft(self.running[-1])
-        self._unload(self.running[-1])
+    def _preempt(self, sequence: TokenSequence) -> None:
+        self.waiting.appendleft(sequence)
+        self._unload(sequence)
         self.preemptions += 1
 
     def _chunk(self, sequence: TokenSequence, rows: int) -> Chunk:

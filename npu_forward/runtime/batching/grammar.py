@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from npu_forward.errors import InputError
+from npu_forward.runtime.jobs import Grammar
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 # For each byte of a mask, the most that its eight logits may be. A masked store would branch on every bit.
@@ -64,12 +65,15 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: frozenset[int]) -> None:
         """`vocabulary` is the model's, which may be larger or smaller than the tokenizer's."""
         ends = sorted(end_tokens) or [0]
-        source = _TokenSource(tokenizer, max(vocabulary, tokenizer.size), ends[0])
-        self._tokens = LLTokenizer(TokenizerWrapper(source), eos_token=ends)
+        self._source = _TokenSource(tokenizer, max(vocabulary, tokenizer.size), ends[0])
+        self._tokens = LLTokenizer(TokenizerWrapper(self._source), eos_token=ends)
         self._compiled = lru_cache(maxsize=16)(self._compile)  # an agent sends the same tools on every turn
 
-    def constraint(self, grammar: str) -> GrammarConstraint:
-        return GrammarConstraint(self._compiled(grammar).deep_copy())
+    def constraint(self, grammar: Grammar) -> GrammarConstraint:
+        matcher = self._compiled(grammar.lark).deep_copy()
+        if grammar.written and not matcher.consume_tokens(self._source(grammar.written)):
+            raise InputError("the assistant's last message is not the beginning of an answer that fits the schema")
+        return GrammarConstraint(matcher)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -1,21 +1,19 @@
-"""One request on its way through the engine, in token ids."""
+"""One job on its way through the engine, in token ids."""
 
 import time
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_forward.runtime.batching.repetition import only_repeats
 from npu_forward.runtime.cache.eviction import Eviction, Evictor
 from npu_forward.runtime.cache.pages import SequenceCache
 from npu_forward.runtime.cache.prefixes import Chain
 from npu_forward.runtime.cache.sparse_prefill import prefix_labels, sparse_end
-from npu_forward.runtime.options import GenerationOptions
+from npu_forward.runtime.jobs import FinishReason, Job, Token
 from npu_forward.runtime.sampling import Logprobs, Sampler, logprobs_of
-
-FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Constraint(Protocol):
@@ -28,44 +26,30 @@ class Constraint(Protocol):
         """Take the chosen token, and say whether the answer must end with it."""
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    options: GenerationOptions = field(default_factory=GenerationOptions)  # its stop strings are for the text layer
-    end_tokens: frozenset[int] = frozenset()
-    choice: int = 0  # which of several answers to one prompt this is
-    logprobs: int | None = None  # report each token's, and this many alternatives
-    prompt_logprobs: bool = False  # do so for the prompt too
-    constraint: Constraint | None = None
-
-
-class Token(NamedTuple):
-    id: int
-    logprobs: Logprobs | None
-    is_end: bool  # an end token that ended the answer, and is no part of its text
-
-
 class TokenSequence:
     """New tokens arrive in `unread`. Once `finish_reason` is set, no more will."""
 
     def __init__(
         self,
-        request: Request,
+        job: Job,
         cache: SequenceCache,
         context: int,
         eviction: Eviction | None = None,
         sparse: bool = False,
+        constraint: Constraint | None = None,
     ) -> None:
-        self.request, self.cache = request, cache
-        self.tokens = list(request.prompt)
+        self.job, self.cache = job, cache
+        self._constraint = constraint
+        self._end_tokens = job.end_tokens | set(job.options.stop_token_ids)
+        self.tokens = list(job.prompt)
         self.unread: deque[Token] = deque()
         self.prompt_logprobs: list[Logprobs] = []  # from the second token on
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.cached_tokens = 0  # of the prompt, that the prefix cache supplied
         self.chain: Chain = []
-        self.sampler = Sampler(request.options, request.prompt, request.choice)
-        limit = request.options.max_tokens
+        self.sampler = Sampler(job.options, job.prompt, job.choice)
+        limit = job.options.max_tokens
         self.max_length = context if limit is None else min(context, len(self.tokens) + limit)
         self.evictor = None
         if eviction and self.max_length > eviction.most_slots:
@@ -76,7 +60,7 @@ class TokenSequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - len(self.job.prompt)
 
     @property
     def pending(self) -> int:
@@ -108,7 +92,7 @@ class TokenSequence:
     @property
     def first_wanted(self) -> int:
         """The first position whose logits are still needed."""
-        if self.request.prompt_logprobs and not self.generated:
+        if self.job.prompt_logprobs and not self.generated:
             return len(self.prompt_logprobs)
         return len(self.tokens) - 1
 
@@ -119,9 +103,9 @@ class TokenSequence:
 
     def take(self, logits: NDArray[np.float32]) -> None:
         """Use, and spoil, the logits at position `first_wanted`."""
-        request, position = self.request, self.first_wanted + 1
+        job, position = self.job, self.first_wanted + 1
         if position < len(self.tokens):
-            self.prompt_logprobs.append(logprobs_of(logits, self.tokens[position], request.logprobs or 0))
+            self.prompt_logprobs.append(logprobs_of(logits, self.tokens[position], job.logprobs or 0))
             return
         self.last_token_at = time.perf_counter()
         if not self.generated:
@@ -132,16 +116,33 @@ class TokenSequence:
             self.finish_reason = self.finish_reason or "length"
 
     def _generate(self, logits: NDArray[np.float32]) -> None:
-        request = self.request
-        adjusted = logits if request.logprobs is None else logits.copy()
+        job = self.job
+        adjusted = logits if job.logprobs is None else logits.copy()
         self.sampler.adjust(adjusted)
-        if request.constraint:
-            request.constraint.mask(adjusted)
+        if self._constraint:
+            self._constraint.mask(adjusted)
+        if self.generated < job.options.min_tokens:
+            self._put_off_ending(adjusted)
         token = self.sampler.choose(adjusted, len(self.tokens))
         self.sampler.accept(token)
         self.tokens.append(token)
-        is_end = token in request.end_tokens and not request.options.ignore_eos
-        logprobs = None if request.logprobs is None else logprobs_of(logits, token, request.logprobs)
+        is_end = token in (job.options.stop_token_ids if job.options.ignore_eos else self._end_tokens)
+        logprobs = None if job.logprobs is None else logprobs_of(logits, token, job.logprobs)
         self.unread.append(Token(token, logprobs, is_end))
-        if is_end or (request.constraint and request.constraint.accept(token)):
+        if is_end or (self._constraint and self._constraint.accept(token)):
             self.finish_reason = "stop"
+        elif self._is_uncapped and only_repeats(self.tokens, self.generated):
+            self.finish_reason = "repetition"
+
+    @property
+    def _is_uncapped(self) -> bool:
+        options = self.job.options
+        return options.max_tokens is None and not options.ignore_eos and self.generated > options.min_tokens
+
+    def _put_off_ending(self, logits: NDArray[np.float32]) -> None:
+        """Unless a grammar has left nothing else."""
+        ends = [token for token in self._end_tokens if token < len(logits)]
+        kept = logits[ends]
+        logits[ends] = -np.inf
+        if logits.max() == -np.inf:
+            logits[ends] = kept

@@ -2,6 +2,7 @@
 
 import copy
 import heapq
+import itertools
 from collections.abc import Sequence
 from typing import Self
 
@@ -10,12 +11,14 @@ from numpy.typing import NDArray
 
 from npu_forward.kernels.attention.pages import BLOCK, HeadShape
 from npu_forward.kernels.attention.sealed import SealedFormat
-from npu_forward.kernels.program.buffers import zeros
+from npu_forward.kernels.program.buffers import give_back, zeros
+from npu_forward.runtime.cache.budget import MemoryBudget
 
 NO_PAGE = -1
 MAX_ROWS = 256  # of one pass
 ROLLBACK = 32  # tokens that `SequenceCache.truncate` can always take back
 _OPEN_BLOCKS = 3  # that a quantised cache holds at 16 bits during a pass: where it starts, and the last two
+_OPEN_POOL_BLOCKS = 384  # enough for every running sequence; only those in use take memory
 
 
 def blocks_for(slots: int) -> int:
@@ -29,18 +32,33 @@ def page_bytes(shape: HeadShape, sealed_as: SealedFormat | None) -> int:
 class PagePool:
     """Reference-counted pages. The lowest free page goes first, so memory is taken only as it is needed."""
 
-    def __init__(self, shape: HeadShape, pages: int, sealed_as: SealedFormat | None = None) -> None:
+    def __init__(
+        self, shape: HeadShape, pages: int, sealed_as: SealedFormat | None = None, budget: MemoryBudget | None = None
+    ) -> None:
+        """It has `pages` at most, and fewer while other pools use the `budget`."""
         self.shape, self.pages, self.sealed_as = shape, pages, sealed_as
         self.page_bytes = page_bytes(shape, sealed_as)
         self.memory = zeros((pages, self.page_bytes), np.uint8)
         self.withheld = 0  # pages that stay unused, to pay for the open blocks of quantised caches
+        self.resident_bytes = 0
+        self.budget = budget or MemoryBudget(pages * self.page_bytes)
+        self.budget.pools.add(self)
         self._references = np.zeros(pages, np.int32)
+        self._is_resident = np.zeros(pages, bool)
         self._returned: list[int] = []
         self._untouched = 0  # pages from here on have never been used
 
     @property
+    def used(self) -> int:
+        return self._untouched - len(self._returned) + self.withheld
+
+    @property
+    def used_bytes(self) -> int:
+        return self.used * self.page_bytes
+
+    @property
     def free(self) -> int:
-        return len(self._returned) + self.pages - self._untouched - self.withheld
+        return min(self.pages - self.used, self.budget.free_bytes // self.page_bytes)
 
     def take(self, count: int) -> list[int]:
         if count > self.free:
@@ -50,7 +68,19 @@ class PagePool:
         self._untouched = fresh.stop
         pages += fresh
         self._references[pages] = 1
+        if newly_resident := count - int(self._is_resident[pages].sum()):
+            self._is_resident[pages] = True
+            self.resident_bytes += newly_resident * self.page_bytes
+            self.budget.keep_resident_within_limit()
         return pages
+
+    def give_back_free_pages(self) -> None:
+        is_idle = (self._is_resident & (self._references == 0))[: self._untouched]
+        edges = np.flatnonzero(np.diff(is_idle, prepend=False, append=False))
+        for first, end in itertools.batched(edges.tolist(), 2):
+            give_back(self.memory, first * self.page_bytes, end * self.page_bytes)
+            self._is_resident[first:end] = False
+            self.resident_bytes -= (end - first) * self.page_bytes
 
     def share(self, pages: NDArray[np.int32]) -> None:
         self._references[pages[pages != NO_PAGE]] += 1
@@ -232,3 +262,17 @@ class QuantisedCache(SequenceCache):
         reachable = range((self.slots - ROLLBACK) // BLOCK, self.blocks)
         for block in [block for block in self._open if block not in reachable]:
             self._open_pool.release(self._open.pop(block))
+
+
+class KvStore:
+    """The pools behind a model's attention layers, and the caches on them."""
+
+    def __init__(self, pool: PagePool, windows: Sequence[int]) -> None:
+        """`windows` has each layer's sliding window, or 0."""
+        self.pool, self.windows = pool, windows
+        self.open_pool = PagePool(pool.shape, _OPEN_POOL_BLOCKS * len(windows)) if pool.sealed_as else None
+
+    def new_cache(self) -> SequenceCache:
+        if self.open_pool:
+            return QuantisedCache(self.pool, len(self.windows), self.windows, self.open_pool)
+        return SequenceCache(self.pool, len(self.windows), self.windows)

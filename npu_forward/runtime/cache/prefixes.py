@@ -71,13 +71,19 @@ class PrefixCache:
 
     def make_room(self, pages: int) -> bool:
         """Drop blocks that no sequence is using until the pool has this many free pages, if it can."""
-        if self._pool.free < pages:
-            for key, block in list(self._blocks.items()):
-                if self._pool.free >= pages:
-                    break
-                if not self._pool.is_shared(block.pages):
-                    self._drop(key)
+        if (missing := pages - self._pool.free) <= 0:
+            return True
+        self.drop_idle(missing)
         return self._pool.free >= pages
+
+    def drop_idle(self, pages: int) -> None:
+        """Least recently used first, until this many pages are freed."""
+        enough = self._pool.used - pages
+        for key, block in list(self._blocks.items()):
+            if self._pool.used <= enough:
+                return
+            if not self._pool.is_shared(block.pages):
+                self._drop(key)
 
     def _drop(self, key: Key) -> None:
         self._pool.release(self._blocks.pop(key).pages)

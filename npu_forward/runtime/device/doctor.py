@@ -14,7 +14,7 @@ from npu_forward.kernels.backends.xdna.system import HEAP_BYTES, MEMLOCK_CURE, N
 from npu_forward.kernels.program.team import Team
 from npu_forward.kernels.vector.dots import FORM
 from npu_forward.machine import usable_cores
-from npu_forward.runtime.device.npu import open_npu
+from npu_forward.runtime.device.npu import fitting_kernels, open_npu
 
 _LEAST_MEMLOCK = 2 * HEAP_BYTES
 
@@ -113,7 +113,8 @@ def _check_kernels(folder: Path, home: Path, can_launch: bool) -> Iterator[Findi
     team = Team(usable_cores())
     try:
         shapes: set[tuple[int, int]] = set(map(Tile.named, kernels.families[0].streams))
-        streams = open_npu(team, folder, shapes, home, auto=False, remembers=False).verify()
+        kernels = fitting_kernels(folder, shapes, auto=False)
+        streams = open_npu(team, folder, kernels, shapes, home, auto=False, remembers=False).verify()
         yield Finding("launch", "ok", f"{streams} streams ran on the NPU and matched the CPU bit for bit")
     except ForwardError as error:
         yield _failure("launch", error)

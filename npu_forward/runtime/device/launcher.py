@@ -3,9 +3,8 @@
 import copy
 import mmap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
@@ -17,16 +16,20 @@ from npu_forward.kernels.launch.weights import Weights
 from npu_forward.kernels.program.steps import Program
 from npu_forward.kernels.program.team import Team
 from npu_forward.log import logger
-from npu_forward.runtime.device.launch_log import LaunchLog, cover_text, say_once
+from npu_forward.runtime.device.launch_log import LaunchLog, cover_text
 from npu_forward.scheduler.costs import CPU, Shape
-from npu_forward.scheduler.covers import Cover, Share
-from npu_forward.scheduler.router import Demand, Plan, Router, Routes
+from npu_forward.scheduler.covers import Cover
+from npu_forward.scheduler.router import Demand, Piece, Plan, Router, Routes
 
 if TYPE_CHECKING:
     from npu_forward.runtime.device.saved_costs import SavedCosts
 
 _MS_BETWEEN_SAVES = 60_000
 _MAX_SCHEDULES = 64  # of one program
+
+
+def shape_of(weights: Weights) -> Shape:
+    return Shape(weights.inputs, weights.outputs, weights.bits)
 
 
 class _Stop(NamedTuple):
@@ -60,7 +63,7 @@ class _Layout:
         known, rows = dict(zip(self.known, self.rows(), strict=True)), 1
         for index, step in self.launches:
             rows = min(known.get(step.groups, rows), len(step.activations))
-            yield _Stop(index, step, Demand(Shape(step.weights.inputs, step.weights.outputs), rows))
+            yield _Stop(index, step, Demand(shape_of(step.weights), rows))
 
 
 class Launcher:
@@ -72,16 +75,12 @@ class Launcher:
         *,
         beside_cpu: bool = False,
         saved: "SavedCosts | None" = None,
-        found: str = "",
     ) -> None:
-        """With `beside_cpu` the backend is a `Accelerator`, which gets the rows that it is faster for, until it fails.
-
-        `found` is logged with the first pass, so that a refused prompt still gets only its one line.
-        """
+        """With `beside_cpu` the backend is an `Accelerator`, which gets the rows that it is faster for."""
         self.team, self.backend = team, backend
-        self._found, self.status = found, found or f"launches run on the {backend.name} backend"
+        self.failure: str | None = None  # why the accelerator is no longer used
         self.counts: Counter[str] = Counter()  # launches by route
-        self._device = cast(Accelerator, backend) if beside_cpu else None
+        self._accelerator = cast(Accelerator, backend) if beside_cpu else None
         self._families = {family.physical_rows: family for family in reversed(backend.families)}
         self.names = {CPU: "cpu"} | {width: f"{backend.name}/{family.rows}" for width, family in self._families.items()}
         routes = Routes(
@@ -106,7 +105,6 @@ class Launcher:
         layout = self._layouts.get(program)
         if layout is None:
             layout = self._layouts[program] = _Layout(program)
-            say_once(self._found)
         if self._only_walks:
             self.team.run(program)  # nothing to decide, so Python stays out of the pass
             self._count_walked(layout.groups)
@@ -127,8 +125,13 @@ class Launcher:
         """Time a step's first rows on one route, if its weights can stay there."""
         weights = step.weights.matrices[0]
         if route == CPU or self._stays(weights):
-            demand = Demand(Shape(weights.inputs, weights.outputs), rows)
-            self.router.run(demand, (Share(route, rows, rows),), partial(self._launch, step, 0, 0))
+            self._run_pieces([Piece(route, 0, rows)], shape_of(weights), step)
+
+    def forget(self, weights: Weights) -> None:
+        """Their model has closed."""
+        for matrix in weights.matrices:
+            self.backend.release(matrix)
+            self._touched.discard(matrix)
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -158,8 +161,7 @@ class Launcher:
             shapes.append({"role": role, **shape._asdict(), "costs": costs, "last_plan": last_plan})
         name = self.backend.name
         return {
-            "backend": f"{name}+cpu" if self._device else "cpu" if routes.has_cpu else name,
-            "status": self.status,
+            "backend": f"{name}+cpu" if self._accelerator else "cpu" if routes.has_cpu else name,
             "launches": dict(self.counts),
             "faults": getattr(self.backend, "faults", 0),
             "resident_bytes": getattr(self.backend, "resident_bytes", 0),
@@ -170,7 +172,6 @@ class Launcher:
     def close(self) -> None:
         self._save_costs()
         self.backend.close()
-        self.team.close()
 
     def _save_costs(self) -> None:
         self._saved_when = self.router.book.now
@@ -192,7 +193,7 @@ class Launcher:
         return schedule
 
     def _new_schedule(self, layout: _Layout) -> _Schedule:
-        every, device = list(layout.stops()), self._device
+        every, device = list(layout.stops()), self._accelerator
         is_resident = self.backend.is_resident
         stops = [stop for stop in every if stop.demand.rows and any(map(is_resident, stop.step.weights.matrices))]
         plan = self.router.plan([stop.demand for stop in stops])
@@ -222,11 +223,11 @@ class Launcher:
                         self._route(plan, step, planned, *group)
                 return
             except LaunchError as error:
-                if self._device is None:
+                if self._accelerator is None:
                     raise
-                self.status = f"the NPU is no longer used, and the CPU carries on: {error}"
-            logger().warning(self.status)
-            self._only_walks, self._device = True, None
+                self.failure = f"the NPU is no longer used, and the CPU carries on: {error}"
+            logger().warning(self.failure)
+            self._only_walks, self._accelerator = True, None
             self.backend.close()
         self.team.run_steps(step)
         self.counts["cpu"] += len(groups)
@@ -235,13 +236,15 @@ class Launcher:
         """Returns whether it did the step's work too. On experts it only borrows the buffers."""
         started, weights = perf_counter(), step.weights.matrices[0]
         needs_device = plan.probes[demand] != [CPU]
-        lender = self._device if self._device and not self._device.holds(weights) else None
+        lender = self._accelerator if self._accelerator and not self._accelerator.holds(weights) else None
         if needs_device and not self._stays(weights):
             return False
-        done = self.router.probe(plan, demand, partial(self._launch, step, 0, 0))
+        probes = self.router.take_probes(plan, demand)
+        self._run_pieces(probes, demand.shape, step)
         if lender and not self.router.is_uploaded(demand.shape):
             lender.release(weights)  # locked memory is kept only for weights that repay it
-        done = done and step.groups.table.tolist() == [[0, 0, demand.rows]]
+        is_one_matrix = step.groups.table.tolist() == [[0, 0, demand.rows]]
+        done = is_one_matrix and any(probe.rows == demand.rows for probe in probes)
         self.router.charge(plan, demand, (perf_counter() - started) * 1e3, done)
         return done
 
@@ -249,7 +252,7 @@ class Launcher:
         router, weights = self.router, step.weights.matrices[matrix]
         demand = planned if rows == planned.rows else Demand(planned.shape, rows)
         cover = plan.covers.get(demand) or (router.cover_for(plan, planned, rows) if rows else None)
-        if self._device:
+        if self._accelerator:
             if not cover or (cover[0].route != CPU and not self._stays(weights)):
                 self._launch_on_cpu(step, matrix, row, rows)
                 return
@@ -258,22 +261,31 @@ class Launcher:
             resident = self.backend.is_resident(weights)
             if self._log and not (cover and resident):
                 self._log.note(router, demand, None, weights.role, resident)
-        router.run(demand, cover, partial(self._launch, step, matrix, row), resident)
+        self._run_pieces(router.pieces(demand, cover, resident), demand.shape, step, matrix, row)
+
+    def _run_pieces(self, pieces: Iterable[Piece], shape: Shape, step: Launch, matrix: int = 0, row: int = 0) -> None:
+        """The pieces' rows count from the step's `row`."""
+        for piece in pieces:
+            times = [self._launch(step, matrix, row, piece)]
+            for _ in range(self.router.retakes(shape, piece, times[0])):
+                times.append(self._launch(step, matrix, row, piece))
+            self.router.record(shape, piece, times)
 
     def _stays(self, weights: Weights) -> bool:
         """Whether the weights are resident. Beside the CPU, this is what uploads them."""
-        device = self._device
+        device = self._accelerator
         if device is None:
             return self.backend.is_resident(weights)
         if device.holds(weights):
             return True
         started = perf_counter()
         if uploaded := device.upload(weights):
-            self.router.book.record_upload(Shape(weights.inputs, weights.outputs), (perf_counter() - started) * 1e3)
+            self.router.book.record_upload(shape_of(weights), (perf_counter() - started) * 1e3)
         return uploaded
 
-    def _launch(self, step: Launch, matrix: int, row: int, route: int, first: int, rows: int) -> float | None:
-        weights, first = step.weights.matrices[matrix], row + first
+    def _launch(self, step: Launch, matrix: int, row: int, piece: Piece) -> float | None:
+        """Its time, or None if that means nothing."""
+        weights, route, first, rows = step.weights.matrices[matrix], piece.route, row + piece.first, piece.rows
         if route == CPU:
             if weights not in self._touched:  # so that the time has no page faults in it
                 self._touched.add(weights)

@@ -11,7 +11,7 @@ from npu_forward.kernels.launch.gemm import Launch, RowGroups
 from npu_forward.kernels.program.buffers import zeros
 from npu_forward.packs.format.pack import Pack
 from npu_forward.progress import track
-from npu_forward.runtime.device.launcher import Launcher
+from npu_forward.runtime.device.launcher import Launcher, shape_of
 from npu_forward.runtime.device.npu import projection_shapes
 from npu_forward.scheduler.costs import CPU, SAMPLES, Shape
 from npu_forward.scheduler.covers import Cover, Share, priced
@@ -57,9 +57,9 @@ def survey(pack: Pack, launcher: Launcher) -> list[Curves]:
 def _steps(pack: Pack) -> dict[Shape, list[Launch]]:
     steps: dict[Shape, list[Launch]] = defaultdict(list)
     for name, sizes in projection_shapes(pack).items():
-        shape = Shape(*sizes)
         matrices, own_inputs = len(pack.tensors[f"{name}.panels"]), pack.tensors[f"{name}.smoothing"].ndim > 1
-        for weights in pack.projection(name, *shape, matrices, own_inputs).weights.matrices:
+        for weights in pack.projection(name, *sizes, matrices, own_inputs).weights.matrices:
+            shape = shape_of(weights)
             same = steps[shape]
             if len(same) * shape.megabytes < _MEGABYTES_OF_A_SHAPE:
                 activations = same[0].activations if same else np.ones((MAX_ROWS, shape.inputs), np.int8)

@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import platform
+import re
 import time
 from pathlib import Path
 
@@ -17,6 +19,12 @@ class _Saved(BaseModel):
     setting: str
     saved_at: float
     book: CostBook
+
+
+def processor_name() -> str:
+    with Path("/proc/cpuinfo").open() as cpuinfo:
+        match = re.search(r"^model name\s*: (.*)", cpuinfo.read(4096), re.MULTILINE)
+    return match[1] if match else platform.machine()
 
 
 class SavedCosts:

@@ -61,7 +61,7 @@ def import_model(
     # None of this is needed to open a pack, which has to be quick.
     from npu_forward.packs.format.writer import locked
     from npu_forward.runtime.importing.conversion import check_config, write_pack
-    from npu_forward.runtime.models.decoder.calibration.passages import CalibrationText
+    from npu_forward.runtime.models.calibration import CalibrationText
 
     if is_pack(user_path(model)):
         raise InputError(f"{model} is a pack already")

@@ -8,13 +8,15 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from npu_forward.errors import InputError, ModelError
-from npu_forward.runtime.text.template import ChatTemplate
 from npu_forward.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from npu_forward.runtime.text.template import ChatTemplate
 
 type Message = Mapping[str, Any]
 
@@ -66,7 +68,9 @@ class ChatEncoder:
         self._whole_control = re.compile(f"(?:{_any_of(control)})(?!{self._mark})")
 
     @cached_property
-    def template(self) -> ChatTemplate:
+    def template(self) -> "ChatTemplate":
+        from npu_forward.runtime.text.template import ChatTemplate  # Jinja is slow to import
+
         assets = self.tokenizer.assets
         if assets.template is None:
             raise InputError("the model has no chat template; give it raw text (--raw, or /v1/completions)")

@@ -96,6 +96,10 @@ class Tokenizer:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]
 
+    def token_text(self, token: int) -> str:
+        """The token's name for people. A byte that is only part of a character is written as an escape."""
+        return self.token_bytes(token).decode(errors="backslashreplace")
+
     def opening_bytes(self, token: int) -> bytes:
         """What the token is at the very start of a text, where SentencePiece drops a space."""
         within = self.token_bytes(token)

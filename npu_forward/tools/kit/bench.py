@@ -56,7 +56,7 @@ def bench(
         rates = {work: 0.0 for work in _WORK if work.prompt_tokens + work.new_tokens <= forward.context}
         for work in track(list(rates) * _ROUNDS, "measuring"):
             rates[work] = max(rates[work], _tokens_per_second(engine, work))
-        backend, threads = forward.launcher.describe()["backend"], forward.launcher.team.threads
+        backend, threads = forward.lease.describe()["backend"], forward.lease.threads
     if as_json:
         results = [work._asdict() | {"tokens_per_second": rate} for work, rate in rates.items()]
         print(json.dumps({"model": model, "backend": backend, "vectors": FORM, "threads": threads, "results": results}))

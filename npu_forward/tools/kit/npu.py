@@ -131,7 +131,7 @@ def costs(
     plot
         Also draw it, into this .svg file.
     """
-    from npu_forward.runtime.device.npu import open_launcher
+    from npu_forward.runtime.device.device import lease_device
     from npu_forward.runtime.device.route_survey import survey
     from npu_forward.runtime.importing.importer import open_pack
     from npu_forward.tools.kit.plot import costs_as_svg
@@ -140,16 +140,16 @@ def costs(
         raise InputError(f"--plot writes SVG, so give a name that ends in .svg, not {plot.name}")
     options = loading or DeviceOptions()
     pack = open_pack(model, options.weights)
-    launcher = open_launcher(pack, options, read_settings())
-    logger().info(launcher.status)
+    lease = lease_device(pack, options)
+    logger().info(lease.status)
     try:
-        shapes = survey(pack, launcher)
+        shapes = survey(pack, lease.launcher)
     except LaunchError as error:
         raise LaunchError(f"cannot measure the NPU: {error}") from None
     finally:
-        launcher.close()
-    state = launcher.describe()
-    setting = f"{state['backend']} backend, {pack.manifest.weights} weights, {launcher.team.threads} threads"
+        lease.close()
+    state = lease.describe()
+    setting = f"{state['backend']} backend, {pack.manifest.weights} weights, {lease.threads} threads"
     if state["switch_ms"] is not None:
         setting += f"; changing hardware context adds {state['switch_ms']:.2f} ms"
     if as_json:

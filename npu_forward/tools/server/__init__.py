@@ -1,5 +1,5 @@
 """The daemon behind forward-serve.
 
-HTTP process: `daemon` starts `app`, behind `guard`. A dialect (`openai`) turns a request into a job for
-`generation`, which talks to `supervisor`. Engine process: `worker`, which knows only `messages`.
+In the HTTP process, `daemon` starts `app`. A dialect reads a request, `http.replies` has the generation layer prepare
+it, and `service` passes its jobs to the `engine` process, which sees only token ids.
 """

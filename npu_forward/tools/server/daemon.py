@@ -14,11 +14,11 @@ from npu_forward.runtime.options import LoadOptions
 from npu_forward.tools.server.engine.messages import Load
 from npu_forward.tools.server.engine.supervisor import Supervisor
 from npu_forward.tools.server.failures import RequestError
+from npu_forward.tools.server.http.connections import LoopErrors, guarded_protocol
 from npu_forward.tools.server.http.guard import is_loopback
-from npu_forward.tools.server.options import API_KEY_VARIABLE, STALL_SECONDS, ServeOptions
+from npu_forward.tools.server.options import API_KEY_VARIABLE, IDLE_SECONDS, STALL_SECONDS, ServeOptions
 
 _GRACE_SECONDS = 2  # for the replies that say the drain is over
-_IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that it is they who close it
 
 
 def _listen(options: ServeOptions) -> socket.socket:
@@ -55,27 +55,28 @@ class _Server(uvicorn.Server):
 
 
 async def _serve(name: str, load: Load, listener: socket.socket, options: ServeOptions) -> None:
-    engine = Supervisor(load)
+    asyncio.get_running_loop().set_exception_handler(LoopErrors())
+    engine = Supervisor(load)  # it loads while this process does its slow imports
     upkeep = None
     signals: list[int] = []
     try:
-        await engine.spawn()  # it loads while this process does its slow imports
-        from npu_forward.tools.server.http.app import create_app
+        from npu_forward.tools.server.app import create_app
         from npu_forward.tools.server.service import Service
 
-        service = Service(name, engine, await engine.wait_until_ready(), options)
+        await engine.wait_until_ready()
+        service = Service(name, engine, options)
         upkeep = asyncio.create_task(engine.keep_alive())
         address, port = listener.getsockname()[:2]
         config = uvicorn.Config(
             create_app(service, options, is_loopback(address)),
-            http="h11",  # which bounds the size of the headers
+            http=guarded_protocol(),
             ws="none",
             lifespan="off",
             log_config=None,
             log_level="critical",
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=int(options.drain_seconds) + _GRACE_SECONDS,
         )
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
@@ -94,6 +95,10 @@ async def _serve(name: str, load: Load, listener: socket.socket, options: ServeO
 def run_daemon(model: str, options: ServeOptions, loading: LoadOptions, log_format: str) -> None:
     if options.api_key and options.no_api_key:
         raise InputError(f"--no-api-key cannot go with a key, from --api-key or {API_KEY_VARIABLE}")
+    if "*" in options.allow_origin and not options.api_key:
+        raise InputError(
+            f"--allow-origin '*' would let every web page that you visit use the model; set {API_KEY_VARIABLE} too"
+        )
     path = user_path(model)
     name = options.alias or (path.absolute().name if path.exists() else model)
     with _listen(options) as listener:

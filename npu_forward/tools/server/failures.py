@@ -22,7 +22,7 @@ def as_request_error(error: Exception) -> RequestError:
         return error
     if isinstance(error, InputError):
         is_overflow = isinstance(error, ContextOverflowError)
-        return RequestError(400, str(error), "context_length_exceeded" if is_overflow else None)
+        return RequestError(400, str(error), "context_length_exceeded" if is_overflow else None, error.field)
     if isinstance(error, ForwardError):
         logger().error(f"a request failed: {error}")
         return RequestError(500, str(error))

@@ -7,15 +7,16 @@ from npu_forward.runtime.options import Options
 API_KEY_VARIABLE = "NPU_FORWARD_API_KEY"
 
 MAX_BODY_BYTES = 8 << 20
+MAX_JSON_CONTAINERS, MAX_JSON_VALUES = 1 << 17, 1 << 20  # in a body: each takes far more memory than its text
 MAX_UPLOAD_BYTES = 64 << 20
 MAX_AUDIO_SECONDS = 4 * 3600
 MAX_TRANSCRIPTIONS = 16  # running or waiting; each holds its upload in memory
 MAX_CHOICES = 16  # n
 MAX_MESSAGES = 4096
-MAX_TOOLS = 128
-MAX_SCHEMA_BYTES = 64 << 10  # each
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_STOPS, MAX_STOP_LENGTH = 256, 256
 MAX_TOP_LOGPROBS = 20
+HEADER_SECONDS = 20  # that a new connection may take to send a request's headers
+IDLE_SECONDS = 75  # between requests: longer than clients keep an idle connection, so that it is they who close it
 STALL_SECONDS = 120  # that a client may go without sending its body, or without reading its reply
 
 
@@ -33,7 +34,7 @@ class ServeOptions(Options):
     allow_host: list[str] = Field(default=[])
     """A further Host name to accept on loopback, such as a reverse proxy's."""
     allow_origin: list[str] = Field(default=[])
-    """A web origin, such as http://localhost:3000, whose pages may call the API."""
+    """A web origin, such as http://localhost:3000, whose pages may call the API. * needs a key."""
     max_queue: int = Field(default=256, ge=1)
     """Answers that may be running or waiting. Further requests get a 429."""
     drain_seconds: float = Field(default=30, ge=0, le=86_400)

@@ -1,29 +1,28 @@
-"""What every endpoint shares: the model's text side, the engine, and the running of a request to its end."""
+"""What every endpoint shares: the model, the queue, and the running of a request to its end."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from typing import Any
 
 from starlette.types import Receive
 
-from npu_forward.errors import InputError, ModelError
-from npu_forward.packs.format.pack import Pack
-from npu_forward.runtime.batching.batcher import check_ids, check_prompt
-from npu_forward.runtime.batching.grammar import Grammars
-from npu_forward.runtime.generation.chat.conversation import Chat
-from npu_forward.runtime.text.assets import TextAssets
-from npu_forward.runtime.text.chat_encoder import ChatEncoder
-from npu_forward.runtime.text.tokenizer import Tokenizer
-from npu_forward.tools.server.engine.messages import Generate, Ready, Transcribe
+from npu_forward.runtime.generation.events import Event
+from npu_forward.runtime.generation.generation import Generation
+from npu_forward.runtime.generation.generator import Generator
+from npu_forward.runtime.tasks import Task
+from npu_forward.tools.server.engine.messages import Ready, Transcribe, Work
 from npu_forward.tools.server.engine.supervisor import Inbox, Supervisor
 from npu_forward.tools.server.failures import RequestError, hung_up
-from npu_forward.tools.server.generation import Event, Generation
-from npu_forward.tools.server.http.metrics import Metrics
+from npu_forward.tools.server.metrics import Metrics
 from npu_forward.tools.server.options import MAX_TRANSCRIPTIONS, ServeOptions
 
 _SECONDS_BETWEEN_WAKINGS = 1
+_PREPARING_THREADS = 32  # so many that a few slow requests leave threads for the others
+_QUEUE_LIMITS = {Task.TRANSCRIBE: MAX_TRANSCRIPTIONS}
 
 
 async def _watch_client(receive: Receive, inbox: Inbox) -> None:
@@ -39,51 +38,47 @@ async def _keep_waking(inbox: Inbox) -> None:
 
 
 class Service:
-    def __init__(self, name: str, engine: Supervisor, model: Ready, options: ServeOptions) -> None:
-        self.name, self.engine, self.model = name, engine, model
+    def __init__(self, name: str, engine: Supervisor, options: ServeOptions) -> None:
+        self.name, self.engine, self._options = name, engine, options
         self.started = int(time.time())
         self.metrics = Metrics(engine)
-        self.queue_limit = min(options.max_queue, MAX_TRANSCRIPTIONS) if model.is_speech else options.max_queue
-        if not model.is_speech:
-            self.tokenizer = Tokenizer(TextAssets.of(Pack(model.pack)), model.context)
-            self.end_tokens = ChatEncoder(self.tokenizer).end_tokens
+        self._threads = ThreadPoolExecutor(_PREPARING_THREADS)
+        self._transcriptions = itertools.count()
+        self._generator: tuple[Ready, Generator] | None = None
+        if engine.model.text:
+            _ = self.generator.end_tokens  # so that no client waits for the tokenizer to load
 
-    @cached_property
-    def chat(self) -> Chat:
-        try:
-            return Chat(self.tokenizer)
-        except ModelError as error:
-            raise InputError(f"{error}; use /v1/completions") from None
+    @property
+    def context(self) -> int | None:
+        text = self.engine.model.text
+        return text[1].context if text else None
 
-    @cached_property
-    def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self.model.vocabulary, self.end_tokens)
+    @property
+    def generator(self) -> Generator:
+        """For the model that the engine has now. A restart may have found its pack imported anew."""
+        model = self.engine.model
+        if self._generator is None or self._generator[0] is not model:
+            assert model.text
+            self._generator = model, Generator(*model.text)
+        return self._generator[1]
 
-    def admit(self, speech: bool) -> None:
+    def admit(self, task: Task) -> None:
         """Refuse before any work is done what is sure to be refused."""
-        if self.model.is_speech and not speech:
-            raise RequestError(400, f"{self.name} is a speech model and cannot chat; use /v1/audio/transcriptions")
-        if speech and not self.model.is_speech:
-            raise RequestError(400, f"{self.name} is a language model and cannot transcribe; serve a Whisper model")
-        self.engine.check_room(1, self.queue_limit)
+        if task is not self.engine.model.task:
+            raise RequestError(400, self.engine.model.task.refusal(self.name, task))
+        self.engine.check_room(1, self._queue_limit)
 
-    def check_prompt(self, ids: list[int]) -> list[int]:
-        check_prompt(ids, self.model.vocabulary, self.model.context)
-        return ids
+    def check_size(self, answers: int) -> None:
+        if answers > (limit := self._queue_limit):
+            raise RequestError(400, f"the request asks for {answers} answers, but the queue holds {limit}", field="n")
 
-    def check(self, generation: Generation) -> None:
-        """Find now, and in a thread, what the engine would refuse once the reply's status had gone out."""
-        check_ids(list(generation.options.logit_bias), self.model.vocabulary)
-        if generation.prompt_logprobs and self.model.is_sparse:
-            raise InputError("sparse_prefill is not causal, so it cannot go with prompt logprobs")
-        for prompt in generation.prompts:
-            if prompt.grammar:
-                self.grammars.constraint(prompt.grammar)
+    async def in_thread[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
     @contextmanager
-    def submit(self, jobs: Sequence[Generate | Transcribe], receive: Receive) -> Iterator[Inbox]:
+    def open_inbox(self, answers: int, receive: Receive) -> Iterator[Inbox]:
         """The inbox fails when the client hangs up."""
-        with self.engine.submit(jobs, self.queue_limit) as inbox:
+        with self.engine.open_inbox(answers, self._queue_limit) as inbox:
             helpers = [asyncio.create_task(_watch_client(receive, inbox)), asyncio.create_task(_keep_waking(inbox))]
             try:
                 yield inbox
@@ -93,15 +88,24 @@ class Service:
 
     async def follow(self, generation: Generation, inbox: Inbox) -> AsyncIterator[list[Event]]:
         """The events as they come, and an empty list now and then while none do."""
-        submitted = time.perf_counter()
+        submitted, waiting = time.perf_counter(), set(generation.answers)
+        self.engine.send(inbox, Work(*generation.take_orders()))
         while not generation.is_finished:
-            events = []
-            for choice, progress in await inbox.take():
-                answer = generation.answers[choice]
-                if answer.latest is None:
-                    self.metrics.first_token.observe(time.perf_counter() - submitted)
-                if not answer.is_finished:
-                    events += answer.read(progress)
-                if answer.is_finished:
-                    self.engine.cancel([inbox.numbers[choice]])
+            events = [event for news in await inbox.take() for event in generation.read(news)]
+            self.engine.send(inbox, Work(*generation.take_orders()))
+            for answer in [answer for answer in waiting if answer.timings]:
+                waiting.remove(answer)
+                self.metrics.first_token.observe(time.perf_counter() - submitted)
             yield events
+
+    async def transcribe(self, job: Transcribe, receive: Receive) -> Any:
+        number = next(self._transcriptions)
+        with self.open_inbox(1, receive) as inbox:
+            self.engine.send(inbox, Work({number: job}, []))
+            while not (reports := await inbox.take()):
+                pass
+        return reports[0][number]
+
+    @property
+    def _queue_limit(self) -> int:
+        return min(self._options.max_queue, _QUEUE_LIMITS.get(self.engine.model.task, self._options.max_queue))

@@ -44,17 +44,18 @@ def on_npu(load, kernels):
 
 
 def state(engine):
-    return engine.batcher.forward.launcher.describe()
+    return engine.batcher.forward.lease.describe()
 
 
 def generate_with_fault(engine, fault, monkeypatch):
     """The fault starts when the third token is out."""
-    [answer] = engine.submit([PROMPT], **OPTIONS)
-    for _ in engine.follow([answer]):
-        if len(answer.ids) == 3:
+    generation = engine.prepare([PROMPT], **OPTIONS)
+    [answer] = generation.answers
+    for _ in engine.follow(generation):
+        if len(answer.tokens) == 3:
             assert state(engine)["faults"] == 0 < state(engine)["resident_bytes"]
             monkeypatch.setenv("RIG_FAULT", fault)
-    return answer.ids
+    return [token.id for token in answer.tokens]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -182,7 +183,7 @@ def test_saved_costs_spare_the_next_process_its_probes(load, kernels):
         first.logits(PROMPT)
         assert "xdna/128" in state(first)["launches"]
     second = load(backend="auto", kernels=kernels, threads=5)
-    assert second.batcher.forward.launcher.router.book.shapes
+    assert second.batcher.forward.lease.launcher.router.book.shapes
     second.logits(PROMPT)
     assert "xdna/128" not in state(second)["launches"]
 
@@ -193,7 +194,7 @@ def test_a_true_narrow_design_needs_no_change_of_code(checkpoint, on_npu, expect
     with_kernels(checkpoint(), output=tmp_path, narrow_design=design)
     engine = on_npu("xdna", kernels=tmp_path)
     assert engine.generate(PROMPT, **OPTIONS).ids == expected
-    assert engine.batcher.forward.launcher.router.routes.widths == (16, 128)
+    assert engine.batcher.forward.lease.launcher.router.routes.widths == (16, 128)
 
 
 @pytest.mark.parametrize(

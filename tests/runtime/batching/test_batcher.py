@@ -10,7 +10,7 @@ from tests.support.tiny import random_ids
 
 
 def held_by_requests(batcher):
-    return batcher.forward.pool.pages - batcher.forward.pool.free - batcher.prefix_cache.pages
+    return batcher.forward.pool.used - batcher.prefix_cache.pages
 
 
 @pytest.fixture
@@ -45,9 +45,9 @@ def test_random_arrivals_and_cancellations_in_a_small_pool_change_no_answer(load
     run(batcher)
     assert batcher.preemptions and any(each.cached_tokens for each in sequences) and not held_by_requests(batcher)
     for sequence in sequences:
-        assert 0 <= sequence.cached_tokens < len(sequence.request.prompt)
+        assert 0 <= sequence.cached_tokens < len(sequence.job.prompt)
         if sequence.finish_reason != "cancelled":
-            assert result(sequence) == result(*run(plain, sequence.request))
+            assert result(sequence) == result(*run(plain, sequence.job))
 
 
 def test_a_long_prompt_does_not_stall_a_stream(plain):
@@ -64,8 +64,9 @@ def test_a_failure_ends_only_its_own_request(plain):
         def mask(self, logits):
             raise RuntimeError("broken")
 
-    failed, sound = run(plain, request([1, 2], constraint=Broken()), request([3, 4]))
-    assert failed.finish_reason == "error" and result(sound) == result(*run(plain, sound.request))
+    failed = plain.add(request([1, 2]), Broken())
+    [sound] = run(plain, request([3, 4]))
+    assert failed.finish_reason == "error" and result(sound) == result(*run(plain, sound.job))
     assert not held_by_requests(plain)
 
 
@@ -74,7 +75,7 @@ def test_the_cache_supplies_whole_blocks_and_changes_nothing(load, plain):
     new_ending, new_start = [*long[:70], *random_ids(50, seed=1)], [*random_ids(BLOCK, seed=2), *long[BLOCK:]]
     for prompt, blocks in [(long, 0), (long, 3), (new_ending, 2), (new_ending, 3), (new_start, 0)]:
         [sequence] = run(batcher, request(prompt))
-        assert sequence.cached_tokens == blocks * BLOCK and result(sequence) == result(*run(plain, sequence.request))
+        assert sequence.cached_tokens == blocks * BLOCK and result(sequence) == result(*run(plain, sequence.job))
 
 
 def test_an_answer_is_cached_for_the_next_turn(load):

@@ -5,7 +5,7 @@ import pytest
 
 from npu_forward.errors import InputError
 from npu_forward.kernels.attention.steps import Scoring
-from npu_forward.runtime.models.decoder.attention import Chunk
+from npu_forward.runtime.models.decoder.mixer import Chunk
 from tests.support import tiny
 from tests.support.tiny import PROMPT, random_ids
 

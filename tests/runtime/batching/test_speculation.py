@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from npu_forward import InputError
-from npu_forward.runtime.batching.sequence import Request
 from npu_forward.runtime.batching.speculation.lookup import Lookup
+from npu_forward.runtime.jobs import Job
 from npu_forward.runtime.options import GenerationOptions
 from tests.support import tiny
 
@@ -27,7 +27,7 @@ class Spy:
 
     def __init__(self, engine):
         self._speculator, engine.batcher.speculator = engine.batcher.speculator, self
-        self.forget = self._speculator.forget
+        self.forget, self.close = self._speculator.forget, self._speculator.close
         self.guesses = self.passes = 0
 
     def propose(self, sequences):
@@ -55,7 +55,7 @@ def test_answers_equal_plain_decoding(load, checkpoint, draft, kv):
         spy.guesses = 0
         assert answers(engine, options) == answers(plain, options)
         assert spy.guesses or not options
-    assert engine.batcher.forward.pool.free == engine.batcher.forward.pool.pages
+    assert engine.batcher.forward.pool.used == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 5}])
@@ -79,11 +79,11 @@ def test_constraints_and_logprobs_see_only_real_tokens(load):
             return len(self.accepted) == 77
 
     def run(engine):
-        request = Request(PROMPTS[0], GenerationOptions(), logprobs=2, constraint=Cycle())
-        sequence = engine.batcher.add(request)
+        constraint = Cycle()
+        sequence = engine.batcher.add(Job(PROMPTS[0], GenerationOptions(), logprobs=2), constraint)
         while engine.batcher.is_busy:
             engine.batcher.step()
-        assert request.constraint.accepted == sequence.tokens[len(request.prompt) :]
+        assert constraint.accepted == sequence.tokens[len(PROMPTS[0]) :]
         return list(sequence.unread), sequence.finish_reason
 
     engine = load()
@@ -101,7 +101,7 @@ def test_guesses_stop_at_the_end_of_the_context(load, checkpoint):
 
 def test_a_draft_reads_a_long_prompt_a_pass_at_a_time(load, checkpoint):
     engine = load(draft=checkpoint())
-    draft, sequence = engine.batcher.speculator._draft, engine.batcher.add(Request(tiny.random_ids(600)))
+    draft, sequence = engine.batcher.speculator._draft, engine.batcher.add(Job(tiny.random_ids(600)))
     assert [draft.catch_up(sequence, 15) for _ in range(3)] == [False, False, True]
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from npu_forward.errors import InputError
 from npu_forward.kernels.attention.pages import BLOCK, HeadShape
 from npu_forward.runtime.cache.pages import ROLLBACK, page_bytes
-from npu_forward.runtime.models.decoder.attention import Chunk
 from npu_forward.runtime.models.decoder.cache_format import sealed_format
+from npu_forward.runtime.models.decoder.mixer import Chunk
 from npu_forward.runtime.options import LoadOptions
 from tests.support.batches import megabytes, pages_in_use, request, result, run
 from tests.support.passes import logits_in_random_passes

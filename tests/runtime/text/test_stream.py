@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
-from npu_forward.runtime.text.stream import StopStrings, TextStream
+from npu_forward.runtime.text.stream import Detokenizer, StopStrings
 from tests.support.chat_models import tokenizer_for
 
 
@@ -29,16 +29,16 @@ both = pytest.mark.parametrize("tokenizer", TOKENIZERS.values(), ids=TOKENIZERS)
 @given(prompt=TEXT, answer=TEXT)
 def test_pieces_are_whole_characters_that_continue_the_prompt(tokenizer, prompt, answer):
     before, ids = tokenizer.encode(prompt + "\n"), tokenizer.encode(prompt + "\n" + answer)
-    stream = TextStream(tokenizer, after=before)
-    assert "".join(map(stream.push_token, ids[len(before) :])) == answer
+    stream = Detokenizer(tokenizer, opens_text=False)
+    assert "".join(map(stream.decode, ids[len(before) :])) == answer
 
 
 @both
 @settings(max_examples=100)
 @given(noise=st.lists(st.integers(0, 300)))
 def test_text_goes_on_after_any_tokens_at_all(tokenizer, noise):
-    stream = TextStream(tokenizer)
-    assert "".join(map(stream.push_token, noise + tokenizer.encode("a a"))).endswith("a a")
+    stream = Detokenizer(tokenizer)
+    assert "".join(map(stream.decode, noise + tokenizer.encode("a a"))).endswith("a a")
 
 
 @settings(max_examples=300)

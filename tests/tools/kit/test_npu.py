@@ -161,7 +161,7 @@ def test_without_an_npu_the_doctor_fails_and_says_why():
 
 @without_npu
 def test_without_an_npu_auto_runs_on_the_cpu_and_xdna_fails(load):
-    described = load(backend="auto").batcher.forward.launcher.describe()
+    described = load(backend="auto").batcher.forward.lease.describe()
     assert (described["backend"], described["status"]) == (
         "cpu",
         "running on the CPU: this machine has no Ryzen AI NPU",

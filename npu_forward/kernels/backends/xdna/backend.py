@@ -78,12 +78,11 @@ class XdnaBackend:
         self.families = tuple(KernelFamily(family.rows, family.physical_rows) for family in kernels.families)
         self.identity = f"{card.identity}, kernels {kernels.toolchain} {self.families} {kernels.limits}"
         self.resident_bytes = self.faults = 0
-        self._card, self._folder, self._verifier, self._retries = card, folder, verifier, retries
+        self._card, self._verifier, self._retries = card, verifier, retries
         self._built = {family.physical_rows: family for family in kernels.families}
-        self._tiles = {shape: kernels.limits.tile(*shape) for shape in shapes if kernels.serves(*shape)}
-        self._sizes = {
-            shape: len(tile.corners(*shape)) * tile.inputs * tile.outputs for shape, tile in self._tiles.items()
-        }
+        self._paths: dict[str, Path] = {}  # of the kernels' files, by name
+        self._tiles: dict[tuple[int, int], Tile] = {}
+        self._sizes: dict[tuple[int, int], int] = {}  # bytes on the device
         self._checksums = Checksums(team, kernels.limits.max_outputs)
         self._held: dict[Weights, list[_Piece]] = {}
         self._launched: set[Weights] = set()
@@ -91,6 +90,19 @@ class XdnaBackend:
         self._rebuilt: float | None = None
         self._memory_budget = available_bytes() // 2  # the pack's own copy and the KV cache need the rest
         self._is_full = False
+        self.add_kernels(folder, kernels, shapes)
+
+    def add_kernels(self, folder: Path, kernels: KernelManifest, shapes: Collection[tuple[int, int]]) -> None:
+        """Serve another model's shapes on the same contexts. Its kernels must be from the same toolchain."""
+        self._paths |= {file.name: folder / file.name for file in kernels.files}
+        for family in kernels.families:
+            known = self._built[family.physical_rows]
+            self._built[family.physical_rows] = known.model_copy(update={"streams": family.streams | known.streams})
+        for shape in shapes:
+            if shape not in self._tiles and kernels.serves(*shape):
+                tile = self._tiles[shape] = kernels.limits.tile(*shape)
+                self._sizes[shape] = len(tile.corners(*shape)) * tile.inputs * tile.outputs
+                self._session = None  # its buffers may be too small now
         self._open_session()  # first, so that weights cannot take its room
         self._room = self._measure_room()
 
@@ -174,7 +186,7 @@ class XdnaBackend:
     ) -> bool:
         shape = weights.inputs, weights.outputs
         if shape not in self._tiles:
-            raise LaunchError(f"{self._folder} has no NPU kernel for {weights.name}; run `npu-kit kernels -m MODEL`")
+            raise LaunchError(f"there is no NPU kernel for {weights.name}; run `npu-kit kernels -m MODEL`")
         tile, session = self._tiles[shape], self._open_session()
         stream = session.streams.get((family.physical_rows, tile))
         warm = stream is not None and weights in self._launched
@@ -211,9 +223,9 @@ class XdnaBackend:
     def _stream(self, session: _Session, family: BuiltFamily, tile: Tile) -> Stream:
         rows = family.physical_rows
         if rows not in session.contexts:
-            session.contexts[rows] = Context(self._card, self._folder / family.xclbin.name)
+            session.contexts[rows] = Context(self._card, self._paths[family.xclbin.name])
         try:
-            instructions = (self._folder / family.streams[str(tile)].name).read_bytes()
+            instructions = self._paths[family.streams[str(tile)].name].read_bytes()
         except OSError as error:
             raise LaunchError(f"the NPU kernels have changed since they were loaded ({error})") from None
         stream = Stream(session.contexts[rows], instructions, session.activations, session.sums)

@@ -1,20 +1,20 @@
 """A small model that runs ahead of the large one."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from npu_forward.errors import InputError
-from npu_forward.kernels.backends.cpu import CpuBackend
 from npu_forward.packs.format.names import TOKENIZER
 from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.batching.sequence import TokenSequence
-from npu_forward.runtime.cache.pages import SequenceCache
-from npu_forward.runtime.device.launcher import Launcher
-from npu_forward.runtime.models.decoder.attention import Chunk
-from npu_forward.runtime.models.decoder.forward import MAX_ROWS, ForwardPass
-from npu_forward.runtime.models.whisper.config import is_speech
-from npu_forward.runtime.options import LoadOptions
+from npu_forward.runtime.cache.pages import MAX_ROWS, SequenceCache
+from npu_forward.runtime.models.decoder.forward import ForwardPass
+from npu_forward.runtime.models.decoder.mixer import Chunk
+from npu_forward.runtime.models.kinds import require_task
+from npu_forward.runtime.sampling import log_total
+from npu_forward.runtime.tasks import Task
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
@@ -26,14 +26,15 @@ def _have_same_tokens(first: Pack, second: Pack) -> bool:
     return bool(ours == theirs)
 
 
-class DraftModel:
-    """Runs on the CPU, on the large model's threads, with a KV pool of its own."""
+def check_draft(pack: Pack, target: Pack) -> None:
+    require_task(pack, Task.GENERATE)
+    if not _have_same_tokens(pack, target):
+        raise InputError(f"the draft model {pack.manifest.source.name} does not have the model's tokenizer")
 
-    def __init__(self, pack: Pack, target: ForwardPass, options: LoadOptions) -> None:
-        if is_speech(pack.manifest.config) or not _have_same_tokens(pack, target.pack):
-            raise InputError(f"the draft model {pack.manifest.source.name} does not have the model's tokenizer")
-        team = target.launcher.team
-        self._forward = ForwardPass(pack, Launcher(team, CpuBackend(team)), LoadOptions(kv_pool_mb=options.kv_pool_mb))
+
+class DraftModel:
+    def __init__(self, forward: ForwardPass, target: ForwardPass) -> None:
+        self._forward, self.lease = forward, forward.lease
         self._target_vocabulary = target.vocabulary
         self._vocabulary = min(target.vocabulary, self._forward.vocabulary)  # padding may differ
         self._caches: dict[TokenSequence, tuple[SequenceCache, list[int]]] = {}  # with the tokens that each holds
@@ -69,9 +70,8 @@ class DraftModel:
             sequence.sampler.adjust(logits)
             # The same draw as the large model will make, so that the two agree as often as they can.
             token = sequence.sampler.choose(logits, len(sequence.tokens) + len(guesses))
-            peak = logits.max()
-            total = np.exp(logits[logits > peak - 8] - peak).sum()
-            results.append((token, float(np.exp(logits[token] - peak) / total)))
+            likely = logits[logits > logits.max() - 8]  # the others add too little to be worth their time
+            results.append((token, math.exp(logits[token] - log_total(likely))))
         return results
 
     def has_room(self, streams: int) -> bool:

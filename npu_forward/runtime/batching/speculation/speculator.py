@@ -32,6 +32,7 @@ class Speculator:
         self._open: list[tuple[TokenSequence, int, list[Guess]]] = []  # with the position of the first guess
 
     def propose(self, sequences: Sequence[TokenSequence]) -> list[list[int]]:
+        """Guesses at each sequence's next tokens, for a pass in which all of them decode."""
         self._open = []
         if not self._costs:
             return [[] for _ in sequences]
@@ -58,6 +59,10 @@ class Speculator:
         self._lookups.pop(sequence, None)
         if self._draft:
             self._draft.forget(sequence)
+
+    def close(self) -> None:
+        if self._draft:
+            self._draft.lease.close()
 
     def _look_up(self, sequence: TokenSequence) -> list[Guess]:
         if sequence not in self._lookups:

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from npu_forward.runtime.generation.chat.formats import ARGS, CALL_ID, CallFormat
-from npu_forward.runtime.generation.chat.turn import ToolCall
+from npu_forward.runtime.generation.events import ToolCall
 
 _DECODER = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
-_NAMED = re.compile(rf"\s*([\w.-]+)\s*(?:{re.escape(CALL_ID)}\s*\w*\s*)?{re.escape(ARGS)}\s*")
+_NAMED = re.compile(rf"\s*([^\[{{\n]*[^\[{{\s])\s*(?:{re.escape(CALL_ID)}\s*\w*\s*)?{re.escape(ARGS)}\s*")
 _GAP = re.compile(r"[\s;,]*")
 _MALFORMED = (ValueError, KeyError, TypeError, RecursionError)
 
@@ -18,9 +18,8 @@ def _call(name: Any, arguments: Any) -> ToolCall:
         arguments = _DECODER.decode(arguments)
     if not (isinstance(name, str) and name.isprintable() and isinstance(arguments, dict)):
         raise TypeError
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    text.encode()  # refuses half a surrogate pair
-    return ToolCall(name, text)
+    json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()  # refuses NaN, and half a surrogate pair
+    return ToolCall(name, arguments)
 
 
 def _from_object(call: Any) -> ToolCall:

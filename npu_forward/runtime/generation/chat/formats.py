@@ -58,6 +58,16 @@ class Tags(NamedTuple):
     closing: str
 
 
+class Layout(NamedTuple):
+    """How the model will write a turn."""
+
+    calls: CallFormat | None
+    reasoning: Tags | None = None  # None too if the prompt has closed the reasoning
+    is_reasoning: bool = False  # the prompt has opened it
+    written: str = ""  # content that the prompt ends with, and that the turn goes on from
+    follows_reasoning: bool = False  # the prompt ends with the model's own closing tag
+
+
 _REASONING_TAGS = [Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]")]
 
 

@@ -3,14 +3,12 @@
 import json
 
 from npu_forward.runtime.generation.chat import formats
-from npu_forward.runtime.generation.chat.formats import CallFormat, marker_id
-from npu_forward.runtime.generation.chat.turn import NO_PARAMETERS, Layout, Schema, Tool, Wishes
+from npu_forward.runtime.generation.chat.formats import CallFormat, Layout, marker_id
+from npu_forward.runtime.generation.request import NO_PARAMETERS, Tool, Wishes
+from npu_forward.runtime.generation.schemas.compiler import Subject, compile_schemas
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 _TERMINALS = ["TEXT: /(?s:.*)/", r"PROSE: /(\s*[^\[{\s](?s:.*))?/", r"SPACE: /[ \n]{1,2}/"]
-# White space is bounded, or a model that would rather not go on could fill its whole answer with it.
-_CONTENT_STYLE = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
-_ARGUMENTS_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def _literal(text: str) -> str:
@@ -22,20 +20,22 @@ def _talk(style: CallFormat | None) -> str:
     return "PROSE" if style and style.unmarked else "TEXT"
 
 
-def _arguments_schema(tool: Tool) -> Schema:
-    """Only a strict tool is refused for a keyword that cannot be enforced."""
-    schema: Schema = {"type": "object"} | (tool.parameters or NO_PARAMETERS)
-    if set(schema) <= {"type", "title", "description", "properties", "required", "$defs"} and "properties" in schema:
-        required, listed = schema.get("required", []), schema["properties"]
-        if isinstance(required, list) and isinstance(listed, dict) and all(str(key) in listed for key in required):
-            schema["additionalProperties"] = False  # no function wants arguments that it has not named
-    return schema | {"x-guidance": _ARGUMENTS_STYLE | {"lenient": not tool.strict}}
+def _subjects(tools: list[Tool], wishes: Wishes) -> list[Subject]:
+    """The schema of each tool's arguments, and then the content's, if there is one."""
+    subjects = [
+        Subject({"type": "object"} | (tool.parameters or NO_PARAMETERS), tool.strict, tool.name) for tool in tools
+    ]
+    if wishes.schema is not None:
+        subjects.append(Subject(wishes.schema, wishes.is_strict))
+    return subjects
 
 
 class _Writer:
     def __init__(self, tokenizer: Tokenizer, wishes: Wishes) -> None:
         self._tokenizer, self._wishes = tokenizer, wishes
         self._tools = wishes.required or wishes.tools
+        subjects = _subjects(self._tools, wishes)
+        self.schemas = dict(zip([subject.tool for subject in subjects], compile_schemas(subjects), strict=True))
         self.rules: list[str] = []
 
     def tagged(self, layout: Layout) -> str:
@@ -46,11 +46,13 @@ class _Writer:
             answers.append(self._calls(layout.calls, after_text=not wishes.required and wishes.schema is None))
         answer = self._rule(" | ".join(answers))
         if not layout.reasoning:
-            return answer
+            return f"SPACE? {answer}" if layout.follows_reasoning else answer
         rest = f"{self._text_until(layout.reasoning.closing)} SPACE?"
         return f"{rest} {answer}" if layout.is_reasoning else f"({self._marker(layout.reasoning[0])} {rest})? {answer}"
 
-    def channels(self) -> str:
+    def channels(self, layout: Layout) -> str:
+        if layout.written:
+            return self._content(free="TEXT")
         names = formats.START, formats.CHANNEL, formats.CONSTRAIN, formats.MESSAGE
         start, channel, constrain, message = map(self._marker, names)
         answers = [
@@ -63,8 +65,7 @@ class _Writer:
         return f"{channel} ({analysis})? ({' | '.join(answers)})"
 
     def _content(self, free: str) -> str:
-        schema = self._wishes.schema
-        return free if schema is None else self._rule(f"%json {json.dumps(schema | {'x-guidance': _CONTENT_STYLE})}")
+        return self.schemas[None].start if None in self.schemas else free
 
     def _calls(self, style: CallFormat, after_text: bool) -> str:
         parallel = style.parallel and self._wishes.parallel
@@ -84,11 +85,11 @@ class _Writer:
         if style.body == "named":
             call_id = f"{self._marker(formats.CALL_ID)} /[a-zA-Z0-9]{{9}}/" if style.writes_ids else ""
             return f"{_literal(tool.name)} {call_id} {self._marker(formats.ARGS)} {self._json(tool)}"
-        head = f'{{"name": {json.dumps(tool.name)}, "{style.arguments_key}": '
+        head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{style.arguments_key}": '
         return f'{_literal(head)} {self._json(tool)} "}}"'
 
     def _json(self, tool: Tool) -> str:
-        return self._rule(f"%json {json.dumps(_arguments_schema(tool))}")  # its own root, for its own $refs
+        return self.schemas[tool.name].start
 
     def _marker(self, marker: str) -> str:
         token = marker_id(self._tokenizer, marker)
@@ -106,5 +107,6 @@ class _Writer:
 
 def write_grammar(tokenizer: Tokenizer, layout: Layout, wishes: Wishes) -> str:
     writer = _Writer(tokenizer, wishes)
-    start = writer.channels() if layout.calls is formats.HARMONY else writer.tagged(layout)
-    return "\n".join([f"start: {start}", *writer.rules, *_TERMINALS])
+    start = writer.channels(layout) if layout.calls is formats.HARMONY else writer.tagged(layout)
+    schemas = dict.fromkeys(rules.lark for rules in writer.schemas.values())  # tools may have the same one
+    return "\n".join([f"start: {start}", *writer.rules, *schemas, *_TERMINALS])

@@ -12,23 +12,26 @@ from npu_forward.runtime.generation.chat.formats import (
     END,
     MESSAGE,
     START,
+    Layout,
     marker_id,
 )
-from npu_forward.runtime.generation.chat.turn import Layout, Part, Text, ToolCall, Wishes
-from npu_forward.runtime.text.stream import Detokenizer, StopStrings, TextStream, split_at_first
+from npu_forward.runtime.generation.events import Part, Text, ToolCall
+from npu_forward.runtime.generation.request import Wishes
+from npu_forward.runtime.text.stream import Detokenizer, StopStrings, split_at_first
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 _CALL_STARTS = ('{"name"', '{"type":"function"', '[{"name"')  # without white space
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]+)")
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?(\S+)")
 
 
 class Reader:
     """Reads everything as content. Stop strings apply to the content alone."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], after: Sequence[int] = (), markers: Iterable[str] = ()
+        self, tokenizer: Tokenizer, stops: Sequence[str], opens_text: bool = True, markers: Iterable[str] = ()
     ) -> None:
-        self._detokenizer, self._stops = Detokenizer(tokenizer, opens_text=not after), StopStrings(stops)
+        self._stops = StopStrings(stops, tokenizer.special)
+        self._detokenizer = Detokenizer(tokenizer, opens_text, self._stops.stand_ins)
         ids = {marker: marker_id(tokenizer, marker) for marker in markers if marker}
         self._marker_tokens = {token: marker for marker, token in ids.items() if token is not None}
         self._spelled = [marker for marker, token in ids.items() if token is None]
@@ -36,6 +39,7 @@ class Reader:
         self._parts: list[Part] = []
         self.decoded = 0  # characters so far
         self.calls = 0
+        self.is_past_reasoning = False  # the tag that closes it has been read
         self.may_end_early = bool(stops)  # whether `is_done` can ever be true
 
     @property
@@ -85,7 +89,7 @@ class Reader:
             self._parts.append(Text("content", passed))
 
     def _reasoning(self, text: str) -> None:
-        if text:
+        if text := self._stops.visible(text):
             self._parts.append(Text("reasoning", text))
 
     def _call(self, call: ToolCall) -> None:
@@ -110,10 +114,11 @@ class TagReader(Reader):
         self._think, self._end_think = layout.reasoning or ("", "")
         self._openings, self._closing = (self._format.openings, self._format.closing) if self._format else ([], "")
         inner = [CALL_ID, ARGS] if self._format and self._format.body == "named" else []
-        super().__init__(tokenizer, stops, (), [self._think, self._end_think, *self._openings, self._closing, *inner])
+        markers = [self._think, self._end_think, *self._openings, self._closing, *inner]
+        super().__init__(tokenizer, stops, not layout.written, markers)
         self._special = set(tokenizer.special.values())
-        self._state = "reasoning" if layout.is_reasoning else "start"
-        self._follows_tag = layout.is_reasoning
+        self._state = "reasoning" if layout.is_reasoning else "content" if layout.written else "start"
+        self._follows_tag = layout.is_reasoning or layout.follows_reasoning
         self._space = ""  # trailing, and held in case a tag follows
         self._body = ""  # of the call being written
         self._lead_in = ""  # the text that opened it
@@ -130,7 +135,7 @@ class TagReader(Reader):
 
     def _on_text(self, text: str) -> None:
         if self._state == "call":
-            self._body += text
+            self._body += self._stops.visible(text)
             return
         text = text.lstrip() if self._follows_tag else self._space + text
         visible = text.rstrip()
@@ -161,7 +166,7 @@ class TagReader(Reader):
             elif marker in self._openings:
                 self._open_call(marker)
         elif self._state == "reasoning" and marker == self._end_think:
-            self._think = ""
+            self._think, self.is_past_reasoning = "", True
             self._enter("start")
         elif self._state == "start" and marker == self._think:
             self._enter("reasoning")
@@ -211,9 +216,9 @@ class TagReader(Reader):
 class ChannelReader(Reader):
     """For GPT-OSS, whose answer is a run of messages, each with a header that names its channel and recipient."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        super().__init__(tokenizer, stops, (), [START, CHANNEL, CONSTRAIN, MESSAGE, END])
-        self._state = "header"
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], layout: Layout) -> None:
+        super().__init__(tokenizer, stops, markers=[START, CHANNEL, CONSTRAIN, MESSAGE, END])
+        self._state = "content" if layout.written else "header"
         self._header = self._arguments = self._recipient = ""
         self._written: set[str] = set()
         self.may_end_early = True
@@ -253,19 +258,3 @@ class ChannelReader(Reader):
             self._call(call)
         elif not cut_off:
             self._content(self._arguments)
-
-
-class _FinalChannel(TextStream):
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        super().__init__(tokenizer, stops)
-        self._reader = ChannelReader(tokenizer, ())
-
-    def push_token(self, token: int) -> str:
-        texts = (part for part in self._reader.push(token) if isinstance(part, Text))
-        return self.push("".join(part.text for part in texts if part.kind == "content"))
-
-
-def plain_text_of_chat(tokenizer: Tokenizer, stops: Sequence[str]) -> TextStream:
-    """The answer as written. GPT-OSS's is unreadable without its special tokens, so of that, the content alone."""
-    has_channels = CHANNEL in (tokenizer.assets.template or "")
-    return _FinalChannel(tokenizer, stops) if has_channels else TextStream(tokenizer, stops)

@@ -1,48 +1,61 @@
-"""Connects a decoder's layers to the attention kernel and to the sequences' caches."""
+"""The attention mixer: rotary queries and keys, over a paged cache."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from npu_forward.kernels.attention.pages import Layer
-from npu_forward.kernels.attention.plan import WorkList
 from npu_forward.kernels.attention.sealed import Sealed
-from npu_forward.kernels.attention.steps import Attention, Scoring, Span
-from npu_forward.kernels.program.steps import Count, Program, Step
-from npu_forward.kernels.steps.projection import Input
-from npu_forward.runtime.cache.pages import PagePool, SequenceCache
+from npu_forward.kernels.attention.steps import Attention, Span
+from npu_forward.kernels.program.steps import Program, Step
+from npu_forward.kernels.steps.rotary import Rotary, compute_turns, place_row
+from npu_forward.runtime.cache.pages import KvStore
+from npu_forward.runtime.models.decoder.families.rope import Rope
+from npu_forward.runtime.models.decoder.mixer import Chunk, Mixed
+from npu_forward.runtime.models.decoder.parts import Parts
+from npu_forward.runtime.models.wiring import RowSet, Wired
 
 
-class Chunk(NamedTuple):
-    """A sequence's next tokens."""
-
-    tokens: Sequence[int]
-    cache: SequenceCache
-    wanted: int = 1  # how many of the last ones need logits
-    sparse_end: int = 0  # of the prompt; see `sparse_prefill`
-    scoring: Scoring | None = None
-
-
-class AttentionLayers:
+class AttentionMixer:
     def __init__(
-        self,
-        pool: PagePool,
-        windows: Sequence[int],
-        max_rows: int,
-        open_pool: PagePool | None = None,
-        sparse_threshold: float | None = None,
+        self, store: KvStore, layers: Sequence[int], max_rows: int, context: int, sparse_threshold: float | None = None
     ) -> None:
-        """`windows` has each layer's sliding window, or 0. A quantised `pool` comes with one for its open blocks."""
-        self._windows = windows
+        """Each of the model's `layers` gets a column of the store, in order. `context` chooses the rope's factors."""
+        self._windows, self._layers, self._context = store.windows, list(layers), context
+        pool = store.pool
         sealed = Sealed(pool.sealed_as, pool.memory) if pool.sealed_as else None
-        plain = (open_pool or pool).memory
-        self._attention = Attention(pool.shape, plain, len(windows), max_rows, sealed, sparse_threshold)
+        plain = (store.open_pool or pool).memory
+        self._attention = Attention(pool.shape, plain, len(layers), max_rows, sealed, sparse_threshold)
+        self._rotaries: dict[Rope, Rotary] = {}
         self._scoring: dict[Step, Callable[[], list[Step]]] = {}  # by the step that they follow
 
-    def set_chunks(self, chunks: Sequence[Chunk]) -> None:
+    def entry(self, parts: Parts, layer: int) -> Wired:
+        decoder = parts.decoder
+        return parts.wire(f"layers.{layer}.attn_qkv", decoder.hidden_size, sum(decoder.qkv_sizes.values()), parts.rows)
+
+    def mix(self, parts: Parts, layer: int, entry: Wired, results: RowSet) -> Mixed:
+        decoder, name, column = parts.decoder, f"layers.{layer}", self._layers.index(layer)
+        out = parts.wire(f"{name}.attn_out", decoder.qkv_sizes["q"], decoder.hidden_size, results)
+        head_norms = [parts.norm(f"{name}.{part}_norm", decoder.head_dim, decoder.qk_norm) for part in "qk"]
+        sinks = parts.tensors.vector(f"{name}.sinks", decoder.num_attention_heads) if decoder.sinks else None
+        cached = self._attention.layer(column, decoder.attention_scale)
+        work = self._attention.plan(self._windows[column], wanted_only=results is not parts.rows)
+        rotary = self._rotary(parts, decoder.rope(layer))
+        place = Step(place_row, entry.output, *head_norms, rotary, cached, over=parts.rows.count)
+        attending = self._attention.steps(cached, work, out.input, results.count, sinks)
+        self._scoring[attending[-1]] = partial(self._attention.scoring_steps, cached, work, sinks)
+        return Mixed([place, *attending, out.launch], out.output, work.origins)
+
+    def opening_steps(self, parts: Parts) -> list[Step]:
+        steps = self._attention.planning_steps()
+        for rope, rotary in self._rotaries.items():
+            frequencies = rope.frequencies(self._context)
+            steps.append(
+                Step(compute_turns, parts.positions, frequencies, rope.magnitude, rotary, over=parts.rows.count)
+            )
+        return steps
+
+    def begin_pass(self, chunks: Sequence[Chunk]) -> None:
         spans = []
         for tokens, cache, wanted, sparse_end, scoring in chunks:
             table, sealed_table = cache.tables
@@ -50,33 +63,17 @@ class AttentionLayers:
             spans.append(Span(len(tokens), cache.slots, table, wanted, 0, sealed_table, sparse_slots, scoring))
         self._attention.set_spans(spans)
 
-    def origins(self, index: int) -> NDArray[np.int64]:
-        """The row of the pass behind each of a layer's results. The last layer has results for wanted rows only."""
-        origins: NDArray[np.int64] = self._plan(index).origins
-        return origins
-
-    def steps(
-        self,
-        index: int,
-        logit_scale: float,
-        place: Callable[[Layer], Step],
-        target: Input,
-        results: Count,
-        sinks: NDArray[np.float32] | None = None,
-    ) -> list[Step]:
-        """`place` makes the step that stores the layer's queries, keys and values."""
-        layer, plan = self._attention.layer(index, logit_scale), self._plan(index)
-        steps = [place(layer), *self._attention.steps(layer, plan, target, results, sinks)]
-        self._scoring[steps[-1]] = partial(self._attention.scoring_steps, layer, plan, sinks)
-        return steps
-
     def with_scores(self, program: Program) -> Program:
         """The same pass, for chunks that ask for scores."""
-        return Program([each for step in program.steps for each in (step, *self._scoring.get(step, list)())])
+        steps = []
+        for step in program.steps:
+            steps.append(step)
+            if step in self._scoring:
+                steps += self._scoring[step]()
+        return Program(steps)
 
-    def opening_steps(self) -> list[Step]:
-        """For the start of the pass. Ask once every layer has its steps."""
-        return self._attention.planning_steps()
-
-    def _plan(self, index: int) -> WorkList:
-        return self._attention.plan(self._windows[index], wanted_only=index == len(self._windows) - 1)
+    def _rotary(self, parts: Parts, rope: Rope) -> Rotary:
+        if rope not in self._rotaries:
+            turns = parts.wiring.buffer(f"turns {len(self._rotaries)}", 2 * rope.pairs, np.float32)
+            self._rotaries[rope] = Rotary(turns, rope.pairs)
+        return self._rotaries[rope]

@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-from numpy.typing import NDArray
 
 from npu_forward.errors import BatchCheckError
-from npu_forward.log import logger
-from npu_forward.runtime.models.decoder.attention import Chunk
+from npu_forward.runtime.models.batch_check import compare_rows
 from npu_forward.runtime.models.decoder.forward import ForwardPass
+from npu_forward.runtime.models.decoder.mixer import Chunk
 
 
 def check_batch(forward: ForwardPass, chunks: Sequence[Chunk]) -> list[BatchCheckError | None]:
     """Each chunk's mismatch, if any. Call it before the real pass: it leaves caches, costs and counts as they were."""
     if sum(len(chunk.tokens) for chunk in chunks) == 1:
         return [None]
-    with forward.launcher.unrecorded():
+    with forward.lease.launcher.unrecorded():
         with _on_trial(chunks) as trials:
             batched = forward.run(trials).copy()
         alone = np.empty_like(batched)
@@ -38,16 +37,3 @@ def _on_trial(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
     finally:
         for trial in trials:
             trial.cache.release()
-
-
-def compare_rows(alone: NDArray[np.uint32], batched: NDArray[np.uint32]) -> BatchCheckError | None:
-    differs = alone != batched
-    differing = int(differs.any(axis=1).sum())
-    line = f"[batchcheck] rows M={len(alone)} identical={len(alone) - differing} differing={differing}"
-    if not differing:
-        logger().info(line)
-        return None
-    row, index = divmod(int(differs.argmax()), alone.shape[1])
-    bits = f"seq={int(alone[row, index]):#010x} bat={int(batched[row, index]):#010x}"
-    logger().info(f"{line} first row={row} index={index} {bits}")
-    return BatchCheckError(f"NPU_BATCH_CHECK: {differing} of {len(alone)} batched rows differ from the same rows alone")

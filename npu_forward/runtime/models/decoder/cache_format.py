@@ -11,6 +11,10 @@ from npu_forward.runtime.options import LoadOptions
 _LARGEST_KEY_BIAS = {8: 8.0, 4: 3.0}
 
 
+def head_shape(decoder: DecoderConfig) -> HeadShape:
+    return HeadShape.of(decoder.num_attention_heads, decoder.num_key_value_heads, decoder.head_dim)
+
+
 def sealed_format(options: LoadOptions, shape: HeadShape) -> SealedFormat | None:
     """None for the 16-bit cache."""
     if options.kv == "16bit":

@@ -1,41 +1,58 @@
 """A whole decoder, as the list of steps that every pass walks."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.kernels.program.steps import Program, Step
 from npu_forward.kernels.steps.projection import scale_row
 from npu_forward.packs.format.pack import Pack
-from npu_forward.runtime.models.decoder.attention import AttentionLayers
 from npu_forward.runtime.models.decoder.families.config import DecoderConfig
-from npu_forward.runtime.models.decoder.layers import DecoderSteps
+from npu_forward.runtime.models.decoder.layers import Layers
+from npu_forward.runtime.models.decoder.mixer import Chunk, Mixer
+from npu_forward.runtime.models.decoder.parts import Parts
 from npu_forward.runtime.models.wiring import RowSet, Wiring
 
 
 class DecoderProgram:
-    """Fill in `hidden`, `positions`, `rows`, `wanted` and the attention's spans; run `program`; read `logits`.
+    """Call `begin_pass`, run `program`, and read `logits`.
 
-    After the last layer has stored its keys and values, only the wanted rows go on, packed together.
+    After the last layer has updated its state, only the wanted rows go on, packed together.
     """
 
-    def __init__(
-        self, pack: Pack, decoder: DecoderConfig, attention: AttentionLayers, wiring: Wiring, context: int
-    ) -> None:
-        self.embedding = pack.tensor("embedding", (decoder.vocab_size, decoder.hidden_size))
-        parts = DecoderSteps(pack, decoder, attention, wiring, context)
-        self.hidden, self.positions, self.rows, self.wanted = parts.hidden, parts.positions, parts.rows, RowSet()
+    def __init__(self, pack: Pack, decoder: DecoderConfig, mixers: Mapping[int, Mixer], wiring: Wiring) -> None:
+        self._embedding = pack.tensor("embedding", (decoder.vocab_size, decoder.hidden_size))
+        self._parts = parts = Parts(pack, decoder, wiring)
+        self._wanted = RowSet()
+        layers = Layers(parts, mixers)
+        self._mixers = layers.mixers
 
-        # Each layer ends by norming its result for the next launch: the next layer's Q/K/V, or the head.
-        layers = range(decoder.num_hidden_layers)
-        head = parts.wire("head", decoder.hidden_size, decoder.vocab_size, self.wanted)
-        norms, entries = zip(*map(parts.entry, layers), (parts.norm("final_norm"), head), strict=True)
+        # Each layer ends by norming its result for the next launch: the next layer's entry, or the head.
+        indices = range(decoder.num_hidden_layers)
+        head = parts.wire("head", decoder.hidden_size, decoder.vocab_size, self._wanted)
+        norms, entries = zip(*map(layers.entry, indices), (parts.norm("final_norm"), head), strict=True)
         steps = []
-        for index in layers:
-            rows = self.wanted if index == layers[-1] else self.rows
-            steps += parts.layer(index, index, entries[index], rows, norms[index + 1], entries[index + 1].input)
+        for index in indices:
+            rows = self._wanted if index == indices[-1] else parts.rows
+            steps += layers.layer(index, entries[index], rows, norms[index + 1], entries[index + 1].input)
         output, divisor = head.output, np.float32(decoder.logits_scaling)
         scaled = output._replace(column_scales=output.column_scales / divisor, bias=output.bias / divisor)
         logits = head.output.sums.view(np.float32)
-        steps += [head.launch, Step(scale_row, scaled, logits, over=self.wanted.count)]
+        steps += [head.launch, Step(scale_row, scaled, logits, over=self._wanted.count)]
         self.logits: NDArray[np.float32] = logits[:, : decoder.vocab_size]
-        self.program = Program(parts.opening(decoder.embedding_scale, norms[0], entries[0].input) + steps)
+        self.program = Program(layers.opening(decoder.embedding_scale, norms[0], entries[0].input) + steps)
+
+    def begin_pass(self, chunks: Sequence[Chunk]) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        for chunk in chunks:
+            tokens += chunk.tokens
+            positions += range(chunk.cache.position, chunk.cache.position + len(chunk.tokens))
+        parts, rows = self._parts, len(tokens)
+        parts.hidden[:rows, : self._embedding.shape[1]] = self._embedding.take(tokens, axis=0)
+        parts.positions[:rows] = positions
+        parts.rows.set(rows)
+        self._wanted.set(sum(chunk.wanted for chunk in chunks))
+        for mixer in self._mixers:
+            mixer.begin_pass(chunks)

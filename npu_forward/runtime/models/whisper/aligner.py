@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from npu_forward.kernels.program.steps import Step
 from npu_forward.kernels.program.team import Team
 from npu_forward.kernels.steps.alignment import Scores, smooth_row, softmax_line, standardise_head, warp_time
+from npu_forward.runtime.device.device import Lease
 from npu_forward.runtime.models.whisper.config import FRAME_RATE, FRAMES_PER_POSITION
 from npu_forward.runtime.models.whisper.decoder import WhisperDecoder
-from npu_forward.runtime.models.whisper.rules import log_total
 from npu_forward.runtime.models.whisper.vocabulary import Vocabulary
+from npu_forward.runtime.sampling import log_total
 
 
 class Alignment(NamedTuple):
@@ -22,7 +23,7 @@ class Alignment(NamedTuple):
     probabilities: list[float]
 
 
-def affinities(team: Team, logits: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
+def affinities(team: Team | Lease, logits: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
     """How much each row goes with each position: (rows, stride), from `logits` (rows, heads, stride), destroyed."""
     rows, heads, stride = logits.shape
     scores, matrix = Scores(logits, heads, stride, rows, columns), np.empty((rows, stride), np.float32)
@@ -34,7 +35,7 @@ def affinities(team: Team, logits: NDArray[np.float32], columns: int) -> NDArray
     return matrix
 
 
-def first_columns(team: Team, matrix: NDArray[np.float32], columns: int) -> list[int]:
+def first_columns(team: Team | Lease, matrix: NDArray[np.float32], columns: int) -> list[int]:
     """Where the best path through the first `columns` columns enters each row."""
     rows, stride = matrix.shape
     firsts = np.empty(rows, np.int64)
@@ -43,7 +44,7 @@ def first_columns(team: Team, matrix: NDArray[np.float32], columns: int) -> list
 
 
 def align(
-    team: Team,
+    team: Team | Lease,
     decoder: WhisperDecoder,
     vocabulary: Vocabulary,
     opening: Sequence[int],

@@ -52,11 +52,7 @@ class WhisperConfig(BaseModel, frozen=True):
         return self.d_model // self.heads
 
 
-def is_speech(config: dict[str, Any]) -> bool:
-    return config.get("model_type") == "whisper"
-
-
-def describe_speech(config: dict[str, Any]) -> WhisperConfig:
+def describe(config: dict[str, Any]) -> WhisperConfig:
     try:
         return WhisperConfig.model_validate(config)
     except ValidationError as error:

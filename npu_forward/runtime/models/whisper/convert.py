@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_forward.errors import InputError
 from npu_forward.kernels.program.team import Team
+from npu_forward.packs.format.manifest import BUILT_IN
 from npu_forward.packs.format.writer import PackWriter
 from npu_forward.packs.quantising.quantiser import quantise_projection
-from npu_forward.packs.quantising.recipe import ProjectionRecipe, Recipe, Shapes, TableRecipe, convert
+from npu_forward.packs.quantising.recipe import ProjectionRecipe, Recipe, Shapes, TableRecipe, write_uncalibrated
 from npu_forward.packs.readers.checkpoint import Checkpoint
-from npu_forward.runtime.models.whisper.config import TAPS, WINDOW_POSITIONS, WhisperConfig, describe_speech
+from npu_forward.runtime.models.calibration import CalibrationText
+from npu_forward.runtime.models.whisper.config import TAPS, WINDOW_POSITIONS, WhisperConfig, describe
 
 _BLOCK_ROWS = 1024
 
@@ -128,5 +131,7 @@ def speech_recipes(whisper: WhisperConfig) -> list[Recipe]:
     ]
 
 
-def convert_speech(checkpoint: Checkpoint, writer: PackWriter, team: Team) -> None:
-    convert(checkpoint, speech_recipes(describe_speech(checkpoint.config)), ["proj_out.weight"], writer, team)
+def convert(checkpoint: Checkpoint, writer: PackWriter, team: Team, weights: str, text: CalibrationText) -> None:
+    if weights != "int8" or text.name != BUILT_IN:
+        raise InputError("speech models are imported as int8 only, and take no calibration text")
+    write_uncalibrated(checkpoint, speech_recipes(describe(checkpoint.config)), ["proj_out.weight"], writer, team)

@@ -15,8 +15,8 @@ from npu_forward.kernels.steps.projection import scale_row
 from npu_forward.kernels.vector.types import LANES
 from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.cache.pages import SequenceCache
-from npu_forward.runtime.device.launcher import Launcher
-from npu_forward.runtime.models.decoder.batch_check import compare_rows
+from npu_forward.runtime.device.device import Lease
+from npu_forward.runtime.models.batch_check import compare_rows
 from npu_forward.runtime.models.whisper.config import WINDOW_POSITIONS, WhisperConfig
 from npu_forward.runtime.models.whisper.encoder import attention_over, whole_cache
 from npu_forward.runtime.models.whisper.stack import Stack
@@ -24,12 +24,10 @@ from npu_forward.runtime.models.wiring import RowSet, Wiring
 
 
 class WhisperDecoder:
-    def __init__(
-        self, pack: Pack, whisper: WhisperConfig, launcher: Launcher, window: SequenceCache, checks: bool
-    ) -> None:
+    def __init__(self, pack: Pack, whisper: WhisperConfig, lease: Lease, window: SequenceCache, checks: bool) -> None:
         """`window` is the encoder's cache. With `checks`, each pass of several rows is also computed row by row."""
         self._checks = checks
-        self._pack, self._whisper, self._launcher, self._window = pack, whisper, launcher, window
+        self._pack, self._whisper, self._lease, self._window = pack, whisper, lease, window
         self.capacity = capacity = whisper.max_target_positions
         self._embedding = pack.tensor("embedding", (whisper.vocab_size, whisper.d_model))
         self._positions = np.asarray(pack.tensor("decoder.positions", (capacity, whisper.d_model)), np.float32)
@@ -52,7 +50,7 @@ class WhisperDecoder:
         return self._pass(self._tapped_program if tapped else self.program, tokens, first, wanted)
 
     def _check(self, tokens: Sequence[int], first: int) -> None:
-        with self._launcher.unrecorded():
+        with self._lease.device.turns.take(), self._lease.launcher.unrecorded():
             batched = self._pass(self.program, tokens, first, len(tokens)).copy()
             alone = np.empty_like(batched)
             for row, token in enumerate(tokens):
@@ -68,7 +66,7 @@ class WhisperDecoder:
         self._skipped[0] = rows - wanted
         self._own.set_spans([Span(rows, first, self._cache.table, wanted)])
         self._cross.set_spans([Span(rows, 0, self._window.table, wanted, keys=WINDOW_POSITIONS)])
-        self._launcher.run(program)
+        self._lease.run(program)
         return self._logits[:wanted]
 
     @cached_property

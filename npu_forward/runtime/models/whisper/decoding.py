@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.runtime.models.whisper.decoder import WhisperDecoder
-from npu_forward.runtime.models.whisper.rules import apply_rules, log_total
+from npu_forward.runtime.models.whisper.rules import apply_rules
 from npu_forward.runtime.models.whisper.vocabulary import Vocabulary
 from npu_forward.runtime.options import GenerationOptions
-from npu_forward.runtime.sampling import draw, uniform
+from npu_forward.runtime.sampling import draw, log_total, uniform
 from npu_forward.runtime.speech.options import TranscriptionOptions
 
 _TEMPERATURE_STEP = 0.2

@@ -10,7 +10,7 @@ from npu_forward.kernels.program.steps import Program, Step
 from npu_forward.kernels.steps.encoder import Columns, activate_frame, patch_row
 from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.cache.pages import PagePool, SequenceCache, blocks_for
-from npu_forward.runtime.device.launcher import Launcher
+from npu_forward.runtime.device.device import Lease
 from npu_forward.runtime.models.whisper.config import (
     FRAMES_PER_POSITION,
     TAPS,
@@ -39,8 +39,8 @@ def _row_set(rows: int) -> RowSet:
 
 
 class WhisperEncoder:
-    def __init__(self, pack: Pack, whisper: WhisperConfig, launcher: Launcher) -> None:
-        self._launcher = launcher
+    def __init__(self, pack: Pack, whisper: WhisperConfig, lease: Lease) -> None:
+        self._lease = lease
         self.cache = whole_cache(whisper, WINDOW_POSITIONS)
         self.cache.reserve(WINDOW_POSITIONS)
         attention = attention_over(self.cache, WINDOW_POSITIONS)
@@ -66,7 +66,7 @@ class WhisperEncoder:
         if not (self._is_encoded and np.array_equal(features, self._features[1:-1])):
             self._is_encoded = False
             self._features[1:-1] = features
-            self._launcher.run(self.program)
+            self._lease.run(self.program)
             self._is_encoded = True
 
     def forget(self) -> None:

@@ -5,21 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.errors import ModelError
 from npu_forward.runtime.models.whisper.vocabulary import Vocabulary
+from npu_forward.runtime.sampling import log_total
 
 _LATEST_OPENING = 50  # timestamp steps: one second
 _BANNED = -np.inf
-
-
-def log_total(logits: NDArray[np.float32]) -> float:
-    """The logarithm of softmax's denominator."""
-    peak = logits.max()
-    if peak == _BANNED:
-        return _BANNED
-    if not np.isfinite(peak):
-        raise ModelError("the logits are not finite; check the pack with `npu-kit verify`")
-    return float(peak) + float(np.log(np.exp(logits - peak).sum()))
 
 
 def apply_rules(logits: NDArray[np.float32], sampled: Sequence[int], vocabulary: Vocabulary) -> None:

@@ -1,36 +1,16 @@
-"""What the HTTP process and the engine process say to each other: pickles, over a socket pair of their own."""
+"""What the HTTP process and the engine process say to each other, over a `multiprocessing` connection."""
 
-import pickle
-import struct
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from npu_forward.runtime.jobs import JobLimits, Progress
 from npu_forward.runtime.options import LoadOptions
-from npu_forward.tools.server.failures import RequestError
+from npu_forward.runtime.tasks import Task
+from npu_forward.runtime.text.assets import TextAssets
 
-if TYPE_CHECKING:
-    from npu_forward.runtime.batching.sequence import Request, Token
-    from npu_forward.runtime.sampling import Logprobs
-
-_LENGTH = struct.Struct("<Q")
-
-
-def frame(message: Any) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(body)) + body
-
-
-def take_messages(received: bytearray) -> list[Any]:
-    """Remove the whole frames from the start of `received`."""
-    messages = []
-    while len(received) >= _LENGTH.size and len(received) >= (end := _LENGTH.size + _LENGTH.unpack_from(received)[0]):
-        messages.append(pickle.loads(received[_LENGTH.size : end]))
-        del received[:end]
-    return messages
-
-
-# To the engine. Each job has a number that is never used again.
+# To the engine.
 
 
 class Load(NamedTuple):
@@ -39,23 +19,16 @@ class Load(NamedTuple):
     log_format: str
 
 
-class Generate(NamedTuple):
-    request: "Request"
-    grammar: str | None
-    is_watched: bool  # its tokens are wanted as they come, and not only at the end
-
-
 class Transcribe(NamedTuple):
     audio: bytes
     options: dict[str, Any]
 
 
-class Submit(NamedTuple):
-    jobs: dict[int, Generate | Transcribe]
+class Work(NamedTuple):
+    """The engine answers each with its status, so an empty one asks whether it is alive."""
 
-
-class Cancel(NamedTuple):
-    jobs: list[int]
+    start: dict[int, Any]  # a Job or a Transcribe, by a number that is never used again
+    cancel: list[int]
 
 
 # From the engine.
@@ -80,27 +53,16 @@ class Status:
 
 
 class Ready(NamedTuple):
+    """The HTTP process never opens the pack. It knows the model from this alone, so the two cannot disagree."""
+
     pack: Path
-    is_speech: bool
-    context: int
-    vocabulary: int
+    task: Task
     status: Status
-    is_sparse: bool = False
+    text: tuple[TextAssets, JobLimits] | None = None  # of a model that generates
 
 
 class LoadFailed(NamedTuple):
     reason: str
-
-
-class Progress(NamedTuple):
-    """Of one `Generate`, since the last report."""
-
-    tokens: list["Token"]
-    finish_reason: str | None
-    prompt_logprobs: list["Logprobs"]  # in the first report
-    cached_tokens: int
-    generated: int
-    timings: dict[str, float]
 
 
 class Report(NamedTuple):
@@ -108,5 +70,15 @@ class Report(NamedTuple):
     status: Status | None
 
 
-def is_last(news: Progress | RequestError | Any) -> bool:
+def is_last(news: Any) -> bool:
     return not isinstance(news, Progress) or news.finish_reason is not None
+
+
+def receive_work(connection: Connection, waits: bool) -> list[Work]:
+    """All that has arrived. If it `waits`, that is at least one message. A None tells the engine to end."""
+    messages = [connection.recv()] if waits else []
+    while connection.poll():
+        messages.append(connection.recv())
+    if None in messages:
+        raise EOFError
+    return messages

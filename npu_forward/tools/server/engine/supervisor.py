@@ -1,49 +1,27 @@
-"""The HTTP process's side of the engine process: starts it, passes it jobs, and restarts it when it dies."""
+"""Keeps an engine process running, passes it jobs, and hands their news to the requests that wait for them."""
 
 import asyncio
 import itertools
-import os
-import socket
-import subprocess
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from npu_forward.errors import ForwardError
 from npu_forward.log import logger
-from npu_forward.tools.server.engine.messages import (
-    Cancel,
-    Generate,
-    Load,
-    LoadFailed,
-    Ready,
-    Report,
-    Status,
-    Submit,
-    Transcribe,
-    frame,
-    is_last,
-    take_messages,
-)
+from npu_forward.tools.server.engine.link import Link
+from npu_forward.tools.server.engine.messages import Load, Ready, Report, Status, Work, is_last
 from npu_forward.tools.server.failures import RequestError
-from npu_forward.tools.server.options import API_KEY_VARIABLE
 
 _LONGEST_PAUSE_SECONDS = 30  # between attempts to restart
-_EXIT_SECONDS = 3
-
-
-def _restarting() -> RequestError:
-    return RequestError(503, "the engine stopped and is being restarted; try again shortly", "engine_unavailable")
 
 
 class Inbox:
     """News of one request's jobs. It never makes the engine wait, however slowly it is read."""
 
-    def __init__(self, numbers: list[int]) -> None:
-        self.numbers = numbers
-        self._news: list[tuple[int, Any]] = []
+    def __init__(self, answers: int) -> None:
+        self.answers = answers  # its places in the queue
+        self._reports: list[dict[int, Any]] = []
         self._failure: RequestError | None = None
         self._awake = asyncio.Event()
 
@@ -51,7 +29,7 @@ class Inbox:
         if isinstance(news, RequestError):
             self.fail(news)
         else:
-            self._news.append((number - self.numbers[0], news))
+            self._reports.append({number: news})
             self.wake()
 
     def fail(self, failure: RequestError) -> None:
@@ -61,143 +39,103 @@ class Inbox:
     def wake(self) -> None:
         self._awake.set()
 
-    async def take(self) -> list[tuple[int, Any]]:
-        """Waits to be woken. Each piece of news comes with its job's place in the request."""
+    async def take(self) -> list[dict[int, Any]]:
+        """Waits to be woken. Each report has news by job, and they are in order."""
         await self._awake.wait()
         self._awake.clear()
         if self._failure:
             raise self._failure
-        news, self._news = self._news, []
-        return news
-
-
-class _Link(asyncio.Protocol):
-    """One engine process, for as long as it lives."""
-
-    def __init__(self, supervisor: "Supervisor", process: subprocess.Popen[bytes]) -> None:
-        self._supervisor, self.process = supervisor, process
-        self._received = bytearray()
-        self.greeting: asyncio.Future[Ready | LoadFailed | None] = asyncio.get_running_loop().create_future()
-        self.lost = asyncio.Event()
-
-    def data_received(self, data: bytes) -> None:
-        self._received += data
-        for message in take_messages(self._received):
-            if isinstance(message, Report):
-                self._supervisor.deliver(message)
-            elif not self.greeting.done():
-                self.greeting.set_result(message)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        if not self.greeting.done():
-            self.greeting.set_result(None)
-        self.lost.set()
+        reports, self._reports = self._reports, []
+        return reports
 
 
 class Supervisor:
+    model: Ready  # of the engine that is running, or that ran last
+
     def __init__(self, load: Load) -> None:
+        """The engine starts to load at once."""
         self._load = load
-        self._link: _Link | None = None
-        self._transport: asyncio.Transport | None = None
-        self._inboxes: dict[int, Inbox] = {}  # by unfinished job
-        self._numbers = itertools.count()
+        self._link = Link(load, self._deliver)
+        self._inboxes: set[Inbox] = set()
+        self._jobs: dict[int, Inbox] = {}  # the unfinished ones
         self.is_up = False
+        self.restart_problem: str | None = None
         self.status = Status()
         self.restarts = 0
 
-    async def spawn(self) -> None:
-        """Must run on the main thread: the kernel kills the engine when the thread that started it ends."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "npu_forward.tools.server.engine.process", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), API_KEY_VARIABLE: ""},
-                process_group=0,  # Ctrl-C is for the server, which lets running requests finish
-            )
-        self._link = link = _Link(self, process)
-        self._transport, _ = await asyncio.get_running_loop().create_connection(lambda: link, sock=ours)
-        self._send(self._load)
-
-    async def wait_until_ready(self) -> Ready:
-        assert self._link
+    async def wait_until_ready(self) -> None:
         greeting = await self._link.greeting
         if not isinstance(greeting, Ready):
             status = await self.stop()
             raise ForwardError(greeting.reason if greeting else f"the engine died while loading (status {status})")
         self._load = self._load._replace(model=str(greeting.pack))  # a restart must not import a newer revision
-        self.is_up, self.status = True, greeting.status
-        return greeting
+        self.model, self.status, self.is_up, self.restart_problem = greeting, greeting.status, True, None
 
     async def keep_alive(self) -> None:
-        while self._link:
-            await self._link.lost.wait()
-            self.fail_all(_restarting())
-            logger().error(f"the engine process died (status {await self.stop()}); restarting it")
+        while True:
+            fate = await self._link.wait_for_failure()
+            self.is_up = False
+            self.fail_all(self.unavailable())
+            logger().error(f"the engine process {fate} (status {await self.stop()}); restarting it")
             self.restarts += 1
-            for attempt in itertools.count():
-                try:
-                    await self.spawn()
-                    await self.wait_until_ready()
-                    break
-                except (ForwardError, OSError) as error:
-                    logger().error(f"cannot restart the engine: {error}")
-                    await asyncio.sleep(min(2**attempt, _LONGEST_PAUSE_SECONDS))
+            await self._restart()
             logger().info("the engine is running again")
 
-    async def stop(self) -> int | None:
+    async def stop(self) -> int:
         """End the engine process, and return its exit status."""
         was_up, self.is_up = self.is_up, False
         self.status = replace(self.status, running=0, waiting=0, used_pages=0, cached_pages=0)
-        if self._transport:
-            self._transport.abort()
-        if not self._link:
-            return None
-        process = self._link.process
-        if was_up or self._link.lost.is_set():  # one that is still loading would not notice the socket
-            with suppress(subprocess.TimeoutExpired):
-                await asyncio.to_thread(process.wait, _EXIT_SECONDS)
-        process.kill()
-        return await asyncio.to_thread(process.wait)
+        return await self._link.close(lets_it_tidy=was_up)  # one that is still loading reads no messages
 
-    def check_room(self, jobs: int, limit: int) -> None:
+    def unavailable(self) -> RequestError:
+        if self.restart_problem:
+            return RequestError(503, f"the engine cannot be restarted: {self.restart_problem}", "engine_unavailable")
+        return RequestError(503, "the engine stopped and is being restarted; try again shortly", "engine_unavailable")
+
+    def check_room(self, answers: int, limit: int) -> None:
         if not self.is_up:
-            raise _restarting()
-        if jobs > limit:
-            raise RequestError(400, f"the request asks for {jobs} answers, but the queue holds {limit}", field="n")
-        if len(self._inboxes) + jobs > limit:
+            raise self.unavailable()
+        if sum(inbox.answers for inbox in self._inboxes) + answers > limit:
             raise RequestError(429, f"the queue of {limit} is full; try again shortly", "queue_full")
 
     @contextmanager
-    def submit(self, jobs: Sequence[Generate | Transcribe], limit: int) -> Iterator[Inbox]:
-        """Whatever is unfinished on leaving is cancelled."""
-        self.check_room(len(jobs), limit)
-        inbox = Inbox([next(self._numbers) for _ in jobs])
-        self._send(Submit(dict(zip(inbox.numbers, jobs, strict=True))))
-        self._inboxes |= dict.fromkeys(inbox.numbers, inbox)
+    def open_inbox(self, answers: int, limit: int) -> Iterator[Inbox]:
+        """Whichever of its jobs are unfinished on leaving are cancelled."""
+        self.check_room(answers, limit)
+        inbox = Inbox(answers)
+        self._inboxes.add(inbox)
         try:
             yield inbox
         finally:
-            self.cancel(inbox.numbers)
+            self._inboxes.remove(inbox)
+            self.send(inbox, Work({}, [number for number, its in self._jobs.items() if its is inbox]))
 
-    def cancel(self, numbers: Sequence[int]) -> None:
-        if unfinished := [number for number in numbers if self._inboxes.pop(number, None)]:
-            self._send(Cancel(unfinished))
-
-    def deliver(self, report: Report) -> None:
-        self.status = report.status or self.status
-        for number, news in report.news.items():
-            if inbox := self._inboxes.get(number):
-                inbox.put(number, news)
-                if is_last(news):
-                    del self._inboxes[number]
+    def send(self, inbox: Inbox, work: Work) -> None:
+        cancelled = [number for number in work.cancel if self._jobs.pop(number, None)]
+        self._jobs |= dict.fromkeys(work.start, inbox)
+        if self.is_up and (work.start or cancelled):
+            self._link.send(Work(work.start, cancelled))
 
     def fail_all(self, failure: RequestError) -> None:
-        for inbox in self._inboxes.values():
+        for inbox in self._inboxes:
             inbox.fail(failure)
-        self.cancel(list(self._inboxes))
 
-    def _send(self, message: Any) -> None:
-        if self._transport and not self._transport.is_closing():
-            self._transport.write(frame(message))
+    async def _restart(self) -> None:
+        for attempt in itertools.count():
+            try:
+                self._link = Link(self._load, self._deliver)
+                await self.wait_until_ready()
+                return
+            except (ForwardError, OSError) as error:
+                self.restart_problem = str(error)
+                logger().error(f"cannot restart the engine: {error}")
+                await asyncio.sleep(min(2**attempt, _LONGEST_PAUSE_SECONDS))
+
+    def _deliver(self, report: Report) -> None:
+        self.status = report.status or self.status
+        for number, news in report.news.items():
+            if inbox := self._jobs.get(number):
+                inbox.put(number, news)
+                if is_last(news):
+                    del self._jobs[number]
+                    inbox.answers = max(inbox.answers - 1, 0)

@@ -53,7 +53,7 @@ class Guard:
 
     def _allows(self, origin: str, host: str) -> bool:
         authority = origin.partition("://")[2]
-        if origin in self.origins or (authority and authority == host):
+        if origin in self.origins or "*" in self.origins or (authority and authority == host):
             return True
         (name, port), (own_name, own_port) = _name_and_port(authority), _name_and_port(host)
         return is_loopback(name) and is_loopback(own_name) and port == own_port

@@ -90,14 +90,14 @@ function bars(rows) {
   });
 }
 
-function showNow({ engine, faults, is_speech }) {
+function showNow({ engine, faults, context }) {
   const now = { at: performance.now(), tokens: engine.generated_tokens };
   const rate = lastPoll ? (1000 * Math.max(now.tokens - lastPoll.tokens, 0)) / (now.at - lastPoll.at) : 0;
   lastPoll = now;
   const megabytes = (pages) => count((pages * engine.page_bytes) / 2 ** 20);
   const facts = {
     "Running, waiting": `${engine.running}, ${engine.waiting}`,
-    ...(!is_speech && {
+    ...(context > 0 && {
       "Tokens/s, all requests": count(rate),
       "KV pool in use": `${megabytes(engine.used_pages)} of ${megabytes(engine.pool_pages)} MB`,
       "Prompt tokens from the cache": `${count(engine.cached_tokens)} of ${count(engine.prompt_tokens)}`,

@@ -10,16 +10,17 @@ import pytest
 from npu_forward import InputError
 from npu_forward.packs.readers.folder import either_template
 from npu_forward.runtime.batching.grammar import Grammars
-from npu_forward.runtime.generation.chat.conversation import Chat
-from npu_forward.runtime.generation.chat.readers import plain_text_of_chat
-from npu_forward.runtime.generation.chat.turn import Text, Tool, ToolCall, Wishes
+from npu_forward.runtime.generation.chat.prompting import Chat
+from npu_forward.runtime.generation.events import Text, ToolCall
+from npu_forward.runtime.generation.request import Conversation, Tool, Wishes
+from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from tests.support.chat_models import HERMES, HERMES_TOKENS, WEATHER, template, tokenizer_for
 from tests.support.tiny import CHATML
 
 TOOLS = [Tool("weather", "Today's.", WEATHER), Tool("time")]
 ARGUMENTS = '{"city": "Łódź", "hot": true}'
-CALLS = [ToolCall("weather", ARGUMENTS), ToolCall("time", "{}")]
-ONE, TWO = (f'{{"name": "{call.name}", "arguments": {call.arguments}}}' for call in CALLS)
+CALLS = [ToolCall("weather", json.loads(ARGUMENTS)), ToolCall("time", {})]
+ONE, TWO = (json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in CALLS)
 QUESTION = [{"role": "user", "content": "?"}]
 HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
 ANALYSIS = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
@@ -71,7 +72,8 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 
 def prepare(family, wishes, messages=QUESTION, **variables):
     source, _, special, added, _ = FAMILIES.get(family, family)
-    return Chat(tokenizer_for(source, special, added)).prepare(messages, wishes, variables)
+    encoder = ChatEncoder(tokenizer_for(source, special, added))
+    return Chat(encoder).prepare(Conversation(messages, wishes, variables=variables))
 
 
 def read(turn, written, cut_off=False, stops=()):
@@ -130,7 +132,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits(family):
             ids.append(int(logits.argmax()))
         content, _, [call] = read(turn, ids)
         assert (content, call.name) == ("", "weather")
-        jsonschema.validate(json.loads(call.arguments), WEATHER)
+        jsonschema.validate(call.arguments, WEATHER)
 
 
 @every_family
@@ -169,7 +171,7 @@ def test_tools_past_calls_and_results_all_reach_the_prompt(family):
         (
             "qwen",
             '<tool_call>{"name": "time", "arguments": {"a": "</tool_call>"}}</tool_call>',
-            ("", "", [ToolCall("time", '{"a": "</tool_call>"}')]),
+            ("", "", [ToolCall("time", {"a": "</tool_call>"})]),
         ),
         ("llama", '{"name": "Ada", "born": 1815}', ('{"name": "Ada", "born": 1815}', "", [])),
         ("llama", "{a, b} is a set ", ("{a, b} is a set ", "", [])),
@@ -202,15 +204,6 @@ def test_a_prompt_may_open_the_reasoning_and_stops_watch_only_the_content():
     assert read(prepare(family, Wishes()), "a.b</think>c.d", stops=["."]) == ("c", "a.b", [])
     by_schema = prepare(family, Wishes(schema={"type": "integer"}))
     assert allows(by_schema, "Hmm</think>\n\n7") and not allows(by_schema, "7")
-
-
-def test_plain_text_from_gpt_oss_is_its_final_channel():
-    tokenizer = prepare("gpt-oss", Wishes()).tokenizer
-    stream, ids = (
-        plain_text_of_chat(tokenizer, ["!"]),
-        tokenizer.encode(f"{ANALYSIS}<|channel|>final<|message|>Yes! No"),
-    )
-    assert "".join(map(stream.push_token, ids)) + stream.flush() == "Yes" and stream.stopped
 
 
 def test_a_single_call_ends_the_answer_when_parallel_calls_are_off():

@@ -4,8 +4,8 @@ import pytest
 
 from npu_forward import BatchCheckError
 from npu_forward.kernels.backends.cpu import EmulateBackend
-from npu_forward.runtime.models.decoder.attention import Chunk
 from npu_forward.runtime.models.decoder.batch_check import check_batch
+from npu_forward.runtime.models.decoder.mixer import Chunk
 from npu_forward.tools import run
 from tests.support import tiny
 
@@ -27,10 +27,11 @@ def test_a_sound_backend_passes_and_gives_the_same_answer(load, capsys):
     options = {"backend": "emulate", "split": "1", "speculate": "off"}
     plain, checked = load(**options), load(**options, check=True)
     prompt = tiny.random_ids(17)
-    assert checked.generate(prompt, max_tokens=5).ids == plain.generate(prompt, max_tokens=5).ids
+    ids, counts = checked.generate(prompt, max_tokens=5).ids, plain.runner.lease.launcher.counts  # which the two share
+    when_checked = counts.copy()
+    assert ids == plain.generate(prompt, max_tokens=5).ids
     assert "[batchcheck] rows M=17 identical=17 differing=0" in capsys.readouterr().err.splitlines()
-    launches = [engine.batcher.forward.launcher.describe()["launches"] for engine in (plain, checked)]
-    assert launches[0] == launches[1] != {}
+    assert counts - when_checked == when_checked != {}
 
 
 def test_the_check_leaves_cache_costs_and_counts_alone(load):
@@ -38,9 +39,9 @@ def test_the_check_leaves_cache_costs_and_counts_alone(load):
     forward, ids = engine.batcher.forward, tiny.random_ids(90)
     cache = forward.new_cache()
     forward.run([Chunk(ids[:40], cache)])
-    before = forward.launcher.describe(), forward.pool.free, cache.position
+    before = forward.lease.describe(), forward.pool.free, cache.position
     assert check_batch(forward, [Chunk(ids[40:], cache)]) == [None]
-    assert (forward.launcher.describe(), forward.pool.free, cache.position) == before
+    assert (forward.lease.describe(), forward.pool.free, cache.position) == before
     assert forward.run([Chunk(ids[40:], cache)]).tobytes() == engine.logits(ids)[-1].tobytes()
 
 

@@ -10,7 +10,7 @@ from npu_forward.packs.quantising import matrices
 from npu_forward.packs.readers.folder import read_folder
 from npu_forward.runtime.importing import conversion
 from npu_forward.runtime.importing.importer import import_model, open_pack
-from npu_forward.runtime.models.decoder.calibration.passages import PASSAGE, CalibrationText
+from npu_forward.runtime.models.decoder.calibration.passages import PASSAGE, CalibrationText, passages_of
 from npu_forward.runtime.models.decoder.families import describe
 from tests.support import tiny
 from tests.support.packs import checksums, edit_json, error_from_recording, logits_of
@@ -73,7 +73,7 @@ def test_a_text_that_cannot_be_used_is_refused(checkpoint, tmp_path, content, me
 
 def test_a_long_text_is_sampled_from_end_to_end(checkpoint):
     text = CalibrationText("long", "".join(letter * 200_000 for letter in "abcd"), [])
-    passages = text.passages(read_folder(checkpoint()), DECODER, "int8")
+    passages = passages_of(text, read_folder(checkpoint()), DECODER, "int8")
     assert len(passages) <= 64 and {len(passage) for passage in passages} == {PASSAGE}
     assert len({token for passage in passages for token in passage}) == 4
 
@@ -81,7 +81,7 @@ def test_a_long_text_is_sampled_from_end_to_end(checkpoint):
 def test_a_template_s_date_or_its_faults_do_not_reach_the_pack(checkpoint, tmp_path):
     dated = read_folder(tiny.write_checkpoint(tmp_path, template="{{ strftime_now('%f') }}"))
     text = CalibrationText("chats", "text " * 50, [[{"role": "user", "content": "?"}]])
-    assert text.passages(dated, DECODER, "int8") == text.passages(dated, DECODER, "int8")
+    assert passages_of(text, dated, DECODER, "int8") == passages_of(text, dated, DECODER, "int8")
     edit_json(tmp_path / "tokenizer_config.json", chat_template="{% broken")
     assert error_from_recording(logits_of(tmp_path), "llama") < tiny.TOLERANCE
 

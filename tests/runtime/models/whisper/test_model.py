@@ -38,9 +38,7 @@ def test_neither_chunks_nor_the_tap_change_a_bit(decoder):
 def test_alignment_fills_the_decoder_and_leaves_no_trace(transcriber, decoder, vocabulary):
     def aligned(length, frames=3000):
         text = [token % vocabulary.end for token in TOKENS[:length]]
-        return align(
-            transcriber.launcher.team, decoder, vocabulary, vocabulary.opening("en", "transcribe"), text, frames
-        )
+        return align(transcriber.lease, decoder, vocabulary, vocabulary.opening("en", "transcribe"), text, frames)
 
     short = aligned(5, 101)
     for length, frames in [(442, 3000), (443, 3000), (442, 20), (1, 3000), (3, 2)]:
@@ -83,7 +81,7 @@ def test_other_maths_is_refused_by_name(tmp_path, change, named):
 
 
 def test_text_and_speech_models_are_not_mistaken_for_each_other(checkpoint, speech_checkpoint):
-    with pytest.raises(ModelError, match="text model"):
+    with pytest.raises(ModelError, match="language model"):
         Transcriber.load(checkpoint())
     with pytest.raises(ModelError, match="speech model"):
         Engine.load(speech_checkpoint)

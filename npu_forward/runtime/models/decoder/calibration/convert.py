@@ -4,12 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
-from npu_forward.kernels.attention.pages import HeadShape
 from npu_forward.kernels.launch.weights import PANEL
 from npu_forward.kernels.program.buffers import padded
 from npu_forward.kernels.program.steps import Program
 from npu_forward.kernels.program.team import Team
 from npu_forward.kernels.steps.projection import Input
+from npu_forward.log import logger
+from npu_forward.packs.format.manifest import Calibration
 from npu_forward.packs.format.pack import Tensors, rotation_of, rotation_parts
 from npu_forward.packs.format.writer import PackWriter
 from npu_forward.packs.quantising.quantiser import hartley_matrix
@@ -17,12 +18,16 @@ from npu_forward.packs.quantising.recipe import ProjectionRecipe, check_tensors
 from npu_forward.packs.quantising.statistics import InputStatistics
 from npu_forward.packs.readers.checkpoint import Checkpoint
 from npu_forward.progress import track
-from npu_forward.runtime.cache.pages import PagePool, SequenceCache, blocks_for
-from npu_forward.runtime.models.decoder.attention import AttentionLayers, Chunk
-from npu_forward.runtime.models.decoder.calibration.passages import PASSAGE
-from npu_forward.runtime.models.decoder.families import layouts, recipes
+from npu_forward.runtime.cache.pages import KvStore, PagePool, blocks_for
+from npu_forward.runtime.models.calibration import CalibrationText
+from npu_forward.runtime.models.decoder.attention import AttentionMixer
+from npu_forward.runtime.models.decoder.cache_format import head_shape
+from npu_forward.runtime.models.decoder.calibration.passages import PASSAGE, passages_of
+from npu_forward.runtime.models.decoder.families import describe, layouts, recipes
 from npu_forward.runtime.models.decoder.families.config import DecoderConfig
-from npu_forward.runtime.models.decoder.layers import DecoderSteps
+from npu_forward.runtime.models.decoder.layers import Layers
+from npu_forward.runtime.models.decoder.mixer import Chunk
+from npu_forward.runtime.models.decoder.parts import Parts
 from npu_forward.runtime.models.wiring import Wiring
 
 Statistics = dict[str, list[InputStatistics]]  # by projection
@@ -51,20 +56,21 @@ class _Reader:
         for part in (*layer, recipes.final_norm(decoder)):
             draft.add_tensors(part.tensors(self._checkpoint, self._team))
 
-        shape = HeadShape.of(decoder.num_attention_heads, decoder.num_key_value_heads, decoder.head_dim)
-        pool = PagePool(shape, blocks_for(PASSAGE))
-        attention, wiring = AttentionLayers(pool, [decoder.windows[index]], PASSAGE), Wiring(PASSAGE, shows_floats=True)
-        parts = DecoderSteps(draft, decoder, attention, wiring, decoder.max_position_embeddings, shows_floats=True)
-        norm, qkv = parts.entry(index)
+        store = KvStore(PagePool(head_shape(decoder), blocks_for(PASSAGE)), [decoder.windows[index]])
+        attention = AttentionMixer(store, [index], PASSAGE, decoder.max_position_embeddings)
+        wiring = Wiring(PASSAGE, shows_floats=True)
+        parts = Parts(draft, decoder, wiring)
+        layers = Layers(parts, {index: attention}, shows_floats=True)
+        norm, qkv = layers.entry(index)
         head = _shown_input(wiring, parts.hidden.shape[1])
-        steps = parts.layer(index, 0, qkv, parts.rows, parts.norm("final_norm"), head)
-        program = Program(parts.opening(decoder.embedding_scale if index == 0 else 1.0, norm, qkv.input) + steps)
+        steps = layers.layer(index, qkv, parts.rows, parts.norm("final_norm"), head)
+        program = Program(layers.opening(decoder.embedding_scale if index == 0 else 1.0, norm, qkv.input) + steps)
         parts.positions[:] = range(PASSAGE)
 
         for passage, states in zip(self._passages, self._states, strict=True):
-            rows, cache = len(passage), SequenceCache(pool, 1)
+            rows, cache = len(passage), store.new_cache()
             cache.reserve(rows)
-            attention.set_chunks([Chunk(passage, cache, rows)])
+            attention.begin_pass([Chunk(passage, cache, rows)])
             parts.rows.set(rows)
             parts.hidden[:rows] = states
             self._team.run(program)
@@ -75,9 +81,9 @@ class _Reader:
             for name, floats in (wiring.shown | {"head": head.floats}).items():
                 seen[name][0].add(floats[:rows])
             seen[qkv.launch.weights.name][0].add(qkv.input.floats[:1].repeat(_FIRST_TOKEN_WEIGHT, axis=0))
-            for name in parts.expert_wiring.shown.keys() - wiring.shown.keys():
-                experts = parts.routes.expert_at[: rows * parts.routes.active]
-                _add_by_expert(seen[name], parts.expert_wiring.shown[name], experts)
+            for name in layers.expert_wiring.shown.keys() - wiring.shown.keys():
+                experts = layers.choices.expert_at[: rows * layers.choices.active]
+                _add_by_expert(seen[name], layers.expert_wiring.shown[name], experts)
         return seen
 
 
@@ -93,7 +99,21 @@ def _add_by_expert(statistics: list[InputStatistics], floats: NDArray[np.float32
         statistics[expert].add(floats[first : first + rows])
 
 
-def convert_decoder(
+def convert(
+    checkpoint: Checkpoint, writer: PackWriter, team: Team, weights: str, text: CalibrationText
+) -> Calibration | None:
+    decoder = describe(checkpoint.config)
+    passages = passages_of(text, checkpoint, decoder, weights)
+    if not passages:
+        logger().warning(
+            "the model has no tokenizer.json, so its pack is not calibrated and takes only token ids;"
+            " transformers' save_pretrained writes one"
+        )
+    _write_tensors(checkpoint, decoder, writer, team, passages, four_bits=weights == "int4")
+    return Calibration(text=text.name, tokens=sum(map(len, passages))) if passages else None
+
+
+def _write_tensors(
     checkpoint: Checkpoint,
     decoder: DecoderConfig,
     writer: PackWriter,

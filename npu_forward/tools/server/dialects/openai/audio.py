@@ -7,11 +7,13 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from npu_forward.runtime.tasks import Task
 from npu_forward.tools.server.dialects.openai.fields import Fields
-from npu_forward.tools.server.dialects.openai.wire import Json, json_response, validated
+from npu_forward.tools.server.dialects.openai.wire import validated
 from npu_forward.tools.server.engine.messages import Transcribe
 from npu_forward.tools.server.failures import RequestError
 from npu_forward.tools.server.http.bodies import limited
+from npu_forward.tools.server.http.json_text import Json, json_response
 from npu_forward.tools.server.options import MAX_UPLOAD_BYTES
 from npu_forward.tools.server.service import Service
 
@@ -23,7 +25,7 @@ _UNSUPPORTED = ("include", "keywords", "known_speaker_names", "known_speaker_ref
 
 
 class TranscriptionRequest(Fields):
-    unsupported = dict.fromkeys(_UNSUPPORTED, ()) | {"stream": ("false", "False"), "chunking_strategy": ("auto",)}
+    unsupported = dict.fromkeys(_UNSUPPORTED, ()) | {"stream": ("false", "False", "0"), "chunking_strategy": ("auto",)}
 
     language: str | None = None
     prompt: str | None = None
@@ -52,14 +54,11 @@ async def _read_form(request: Request) -> tuple[bytes, TranscriptionRequest]:
 
 
 async def transcribe(service: Service, task: str, request: Request) -> Response:
-    service.admit(speech=True)
+    service.admit(Task.TRANSCRIBE)
     audio, wanted = await _read_form(request)
     options = wanted.model_dump(include={"language", "prompt", "temperature"})
     options |= {"task": task, "words": "word" in wanted.timestamp_granularities}
-    with service.submit([Transcribe(audio, options)], request.receive) as inbox:
-        while not (news := await inbox.take()):
-            pass
-    transcript: Transcript = news[0][1]
+    transcript: Transcript = await service.transcribe(Transcribe(audio, options), request.receive)
     if wanted.response_format == "json":
         return json_response({"text": transcript.text})
     if wanted.response_format != "verbose_json":

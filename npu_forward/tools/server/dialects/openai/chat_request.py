@@ -1,112 +1,36 @@
 """The body of a chat completion request."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-from pydantic_core import from_json, to_json
+from pydantic import Field, model_validator
+from pydantic_core import from_json
 
-from npu_forward.runtime.generation.chat.turn import Schema, Tool, Wishes
+from npu_forward.errors import bad_field
+from npu_forward.runtime.generation.chat.messages import ChatMessage, ChatSettings, LimitedSchema
+from npu_forward.runtime.generation.request import Conversation, Request, Schema
 from npu_forward.tools.server.dialects.openai.fields import Fields, SamplingFields
 from npu_forward.tools.server.failures import RequestError
-from npu_forward.tools.server.options import MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS, MAX_TOP_LOGPROBS
+from npu_forward.tools.server.http.json_text import Json
+from npu_forward.tools.server.options import MAX_MESSAGES, MAX_TOP_LOGPROBS
+
+_ANY_OBJECT: Schema = {"type": "object"}
 
 
-def _within_limit(schema: Schema) -> Schema:
-    if (size := len(to_json(schema))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"the schema has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
-    return schema
-
-
-def _part_text(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind not in ("text", "refusal"):
-        raise ValueError(f"a content part of type {kind!r} is not supported; the model reads only text")
-    if not isinstance(text := part.get(kind), str):
-        raise ValueError(f"a content part of type {kind} needs its {kind}")
-    return text
-
-
-def _joined(content: Any) -> Any:
-    return "".join(map(_part_text, content)) if isinstance(content, list) else content
-
-
-def _decoded(arguments: Any) -> Any:
-    return from_json(arguments or "{}", allow_inf_nan=False) if isinstance(arguments, str) else arguments
-
-
-LimitedSchema = Annotated[Schema, AfterValidator(_within_limit)]
-
-
-class CalledFunction(Fields):
-    name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_decoded)] = Field(default={})
-
-
-class PastCall(Fields):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class ChatMessage(Fields):
-    unsupported = {"audio": (), "function_call": ()}  # noqa: RUF012
+class OpenAiMessage(ChatMessage, Fields):
+    unsupported = {"audio": (), "function_call": (), "images": ([],)}  # noqa: RUF012
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_joined)] = None
-    refusal: str | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
-    tool_call_id: str | None = None
 
     @model_validator(mode="after")
-    def _has_content(self) -> "ChatMessage":
-        if self.content is None and self.role != "assistant":
+    def _has_content(self) -> Self:
+        if self.content is None and self.role not in ("assistant", "tool"):
             raise ValueError(f"a {self.role} message needs content")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        content = self.content or self.refusal or ""
-        return self.model_dump(exclude_none=True, exclude={"refusal"}) | {"role": role, "content": content}
-
-
-class Function(Fields):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
-    description: str | None = None
-    parameters: LimitedSchema | None = None
-    strict: bool | None = None
-
-
-class FunctionTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class AllowedTools(Fields):
-    mode: Literal["auto", "required"]
-    tools: list[FunctionTool] = Field(min_length=1, max_length=MAX_TOOLS)
-
-
-class ToolChoice(Fields):
-    type: Literal["none", "auto", "required", "function", "allowed_tools"]
-    function: Function | None = None
-    allowed_tools: AllowedTools | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_word(cls, given: Any) -> Any:
-        return {"type": given} if isinstance(given, str) else given
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> "ToolChoice":
-        if self.type in ("function", "allowed_tools") and not getattr(self, self.type):
-            raise ValueError(f"{self.type} is missing")
         return self
 
 
 class NamedSchema(Fields):
-    definition: LimitedSchema = Field(alias="schema")
+    definition: LimitedSchema | None = Field(default=None, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Fields):
@@ -116,45 +40,59 @@ class ResponseFormat(Fields):
 
     @property
     def content_schema(self) -> Schema | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_schema" and self.json_schema is None and self.inline is None:
+            raise bad_field("response_format", "json_schema is missing")
         schema = self.json_schema.definition if self.json_schema else self.inline
-        if schema is None and self.type == "json_schema":
-            raise RequestError(400, "response_format: json_schema is missing", field="response_format")
-        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+        return _ANY_OBJECT if schema is None else schema
 
 
-class ChatRequest(SamplingFields):
-    unsupported = {**SamplingFields.unsupported, "echo": (False,)}  # noqa: RUF012
+def with_other_servers_names(fields: Json) -> Json:
+    """Their ways to ask for a schema or for reasoning, as OpenAI's."""
+    ours = dict(fields)
+    if (schema := _other_schema(fields)) is not None:
+        ours["response_format"] = fields.get("response_format") or {"type": "json_schema", "schema": schema}
+    effort, switch = fields.get("reasoning_effort"), fields.get("enable_thinking", fields.get("think"))
+    if effort is None and isinstance(fields.get("reasoning"), dict):
+        effort, switch = fields["reasoning"].get("effort"), fields["reasoning"].get("enabled", switch)
+    if effort is None:
+        effort = ("medium" if switch else "none") if isinstance(switch, bool) else switch
+    ours["reasoning_effort"] = None if effort in ("", "auto", "default") else effort
+    return ours
 
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: int | None = Field(default=None, ge=0)
+
+def _other_schema(fields: Json) -> Any:
+    schema = fields.get("json_schema", fields.get("guided_json"))
+    if structured := fields.get("structured_outputs"):
+        if not isinstance(structured, dict) or not (structured.get("json") or structured.get("json_object")):
+            message = "structured_outputs is supported only with json or json_object"
+            raise RequestError(400, message, "unsupported_parameter", "structured_outputs")
+        schema = structured.get("json") or _ANY_OBJECT
+    try:
+        return from_json(schema) if isinstance(schema, str) else schema
+    except ValueError as error:
+        raise bad_field("json_schema", f"it is not valid JSON: {error}") from None
+
+
+class ChatRequest(SamplingFields, ChatSettings):
+    unsupported = {**SamplingFields.unsupported, "echo": (False,), "add_special_tokens": (False,)}  # noqa: RUF012
+
+    messages: list[OpenAiMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default={})
+    continue_final_message: bool | None = None  # these two are vLLM's
+    add_generation_prompt: bool = True
 
-    def wishes(self) -> Wishes:
-        functions = [tool.function for tool in self.tools]
-        tools = {each.name: Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions}
-        if len(tools) < len(functions):
-            raise RequestError(400, "tools: two of them have the same name", field="tools")
-
-        def chosen(function: Function) -> Tool:
-            if function.name not in tools:
-                raise RequestError(400, f"tool_choice: {function.name} is not among the tools", field="tool_choice")
-            return tools[function.name]
-
-        choice, schema = self.tool_choice, self.response_format.content_schema
-        shown, mode = list(tools.values()), choice.type
-        if mode == "none":
-            return Wishes(schema=schema)
-        if mode == "function" and choice.function:
-            return Wishes(shown, [chosen(choice.function)], parallel=False)
-        if mode == "allowed_tools" and choice.allowed_tools:
-            shown, mode = [chosen(tool.function) for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
-        if mode == "required" and not shown:
-            raise RequestError(400, "tool_choice requires a call, but there are no tools", field="tool_choice")
-        return Wishes(shown, shown if mode == "required" else [], self.parallel_tool_calls, schema)
+    def as_request(self) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise bad_field("top_logprobs", "it needs logprobs to be true")
+        named, variables = self.response_format.json_schema, self.chat_template_kwargs
+        wishes = self.wishes(self.response_format.content_schema, is_strict=bool(named and named.strict))
+        if not (self.add_generation_prompt or self.continue_final_message):
+            variables = variables | {"add_generation_prompt": False}
+        messages = [message.for_template() for message in self.messages]
+        conversation = Conversation(messages, wishes, self.reasoning_effort, variables, self.continue_final_message)
+        logprobs = self.top_logprobs if self.logprobs else None
+        return Request([conversation], self.options(), self.n, logprobs, is_streamed=self.stream)

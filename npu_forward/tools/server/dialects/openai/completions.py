@@ -1,21 +1,25 @@
 """POST /v1/completions"""
 
-from functools import partial
 from itertools import accumulate
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
-from npu_forward.runtime.generation.chat.readers import Reader
-from npu_forward.runtime.generation.chat.turn import Text
+from npu_forward.runtime.generation.events import Event, text_of
+from npu_forward.runtime.generation.request import Request
 from npu_forward.runtime.sampling import Logprobs
 from npu_forward.runtime.text.stream import Detokenizer
-from npu_forward.tools.server.dialects.openai.fields import SamplingFields
-from npu_forward.tools.server.dialects.openai.reply import Reply
-from npu_forward.tools.server.dialects.openai.wire import Json, parsed
-from npu_forward.tools.server.generation import Event, Generation, Prompt
+from npu_forward.runtime.text.tokenizer import Tokenizer
+from npu_forward.tools.server.dialects.openai.fields import SamplingFields, in_our_terms
+from npu_forward.tools.server.dialects.openai.reply import ChoicesReply
+from npu_forward.tools.server.dialects.openai.wire import validated
+from npu_forward.tools.server.http.json_text import Json
 from npu_forward.tools.server.options import MAX_TOP_LOGPROBS
 from npu_forward.tools.server.service import Service
+
+# Tools and schemas need the chat template.
+_FOR_CHATS_ONLY: dict[str, tuple[Any, ...]] = {"tools": ([],), "response_format": ({"type": "text"},)}
+_FOR_CHATS_ONLY |= dict.fromkeys(("json_schema", "guided_json", "structured_outputs"), ())
 
 
 def _is_ids(given: Any) -> bool:
@@ -31,12 +35,17 @@ def _as_prompts(given: Any) -> list[str | list[int]]:
     return prompts
 
 
+def _as_count(logprobs: Any) -> Any:
+    """Some clients send the chat API's switch here."""
+    return None if logprobs is False else logprobs
+
+
 class CompletionRequest(SamplingFields):
-    unsupported = {**SamplingFields.unsupported, "tools": ([],), "response_format": ({"type": "text"},)}  # noqa: RUF012
+    unsupported = {**SamplingFields.unsupported, **_FOR_CHATS_ONLY}  # noqa: RUF012
 
     prompt: Annotated[list[str | list[int]], PlainValidator(_as_prompts)]
     echo: bool = False
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None, BeforeValidator(_as_count)] = None
 
 
 class _Echo(NamedTuple):
@@ -45,55 +54,45 @@ class _Echo(NamedTuple):
     offsets: list[int]
 
 
-def _echo(service: Service, given: str | list[int], ids: list[int]) -> _Echo:
-    pieces = list(map(Detokenizer(service.tokenizer, keep_special=True).decode, ids))
+def _echo(tokenizer: Tokenizer, given: str | list[int], ids: list[int]) -> _Echo:
+    pieces = list(map(Detokenizer(tokenizer, special=tokenizer.special).decode, ids))
     text = given if isinstance(given, str) else "".join(pieces)
     added = sum(map(len, pieces)) - len(text)  # a BOS token, which the text does not have
     return _Echo(text, ids, [max(start, 0) for start in accumulate(map(len, pieces[:-1]), initial=-added)])
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, service: Service, body: bytes) -> None:
-        request, tokenizer = parsed(CompletionRequest, body), service.tokenizer
-        service.engine.check_room(len(request.prompt) * request.n, service.queue_limit)
-        encoded = [
-            service.check_prompt(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
-            for prompt in request.prompt
-        ]
-        generation = Generation(
-            [Prompt(ids, partial(Reader, tokenizer, request.stop, ids)) for ids in encoded],
-            request.options(),
-            request.n,
-            request.logprobs,
-            prompt_logprobs=request.echo and request.logprobs is not None,
-            is_streamed=request.stream,
-        )
-        super().__init__(service, request, generation)
-        self._echoes = list(map(partial(_echo, service), request.prompt, encoded)) if request.echo else []
+    def __init__(self, service: Service, body: Json) -> None:
+        fields = validated(CompletionRequest, in_our_terms(body))
+        scores_prompts = fields.echo and fields.logprobs is not None
+        request = Request(fields.prompt, fields.options(), fields.n, fields.logprobs, scores_prompts, fields.stream)
+        super().__init__(service, fields, request)
+        self._echoes: list[_Echo] = []  # by prompt
+        if fields.echo:
+            for given, answer in zip(fields.prompt, self.generation.answers[:: fields.n], strict=True):
+                self._echoes.append(_echo(self._tokenizer, given, answer.job.prompt))
         self._echoed: set[int] = set()  # choices
 
-    def _chunk_choices(self, news: Event) -> list[Json]:
-        return [self._whole_choice(news.choice, [news])]
+    def _chunk_choices(self, event: Event) -> list[Json]:
+        return [self._whole_choice(event.choice, [event])]
 
     def _whole_choice(self, index: int, events: list[Event]) -> Json:
-        generation = self._generation
-        echo = self._echoes[index // generation.choices] if self._echoes else _Echo("", [], [])
-        text = "".join(part.text for news in events for part in news.parts if isinstance(part, Text))
+        generation, text = self.generation, text_of(events)
+        echo = self._echoes[index // generation.request.choices] if self._echoes else _Echo("", [], [])
         rows: list[tuple[int, Logprobs | None, int]] = [
-            (each.token, each.logprobs, len(echo.text) + each.offset) for news in events for each in news.scored
+            (each.token, each.logprobs, len(echo.text) + each.offset) for event in events for each in event.scored
         ]
         if index not in self._echoed:
             self._echoed.add(index)
-            text = echo.text + text
-            rows[:0] = zip(echo.ids, [None, *generation.answers[index].prompt_logprobs], echo.offsets, strict=False)
-        logprobs = None if generation.logprobs is None else self._logprobs(rows)
+            text, scores = echo.text + text, generation.first_choice(generation.answers[index]).prompt_logprobs
+            rows[:0] = zip(echo.ids, [None, *scores], echo.offsets, strict=False)
+        logprobs = None if generation.request.logprobs is None else self._logprobs(rows)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": events[-1].finish_reason}
 
     def _logprobs(self, rows: list[tuple[int, Logprobs | None, int]]) -> Json:
-        def name(token: int) -> str:
-            return self._service.tokenizer.token_bytes(token).decode(errors="backslashreplace")
+        name = self._tokenizer.token_text
 
         def likeliest(token: int, logprobs: Logprobs) -> dict[str, float]:
             """As at OpenAI, the chosen token is always among them."""

@@ -1,7 +1,5 @@
-"""OpenAI's routes."""
+"""OpenAI's routes that generate no text."""
 
-import asyncio
-from collections.abc import Callable
 from functools import partial
 
 from starlette.requests import Request
@@ -9,23 +7,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from npu_forward.tools.server.dialects.openai.audio import transcribe
-from npu_forward.tools.server.dialects.openai.chat import ChatReply
-from npu_forward.tools.server.dialects.openai.completions import CompletionReply
-from npu_forward.tools.server.dialects.openai.reply import Reply
-from npu_forward.tools.server.dialects.openai.wire import Json, json_response
 from npu_forward.tools.server.failures import RequestError
-from npu_forward.tools.server.http.bodies import limited
-from npu_forward.tools.server.options import MAX_BODY_BYTES
+from npu_forward.tools.server.http.json_text import Json, json_response
 from npu_forward.tools.server.service import Service
 
 
-async def _complete(service: Service, prepare: Callable[[Service, bytes], Reply], request: Request) -> Reply:
-    service.admit(speech=False)
-    return await asyncio.to_thread(prepare, service, await limited(request, MAX_BODY_BYTES).body())
-
-
 def _model(service: Service) -> Json:
-    context = {} if service.model.is_speech else {"max_model_len": service.model.context}
+    context = {"max_model_len": service.context} if service.context else {}
     return {"id": service.name, "object": "model", "created": service.started, "owned_by": "npu-forward"} | context
 
 
@@ -39,10 +27,8 @@ async def _show_model(service: Service, request: Request) -> Response:
     return json_response(_model(service))
 
 
-def routes(service: Service) -> list[Route]:
+def other_routes(service: Service) -> list[Route]:
     return [
-        Route("/v1/chat/completions", partial(_complete, service, ChatReply), methods=["POST"]),
-        Route("/v1/completions", partial(_complete, service, CompletionReply), methods=["POST"]),
         Route("/v1/audio/transcriptions", partial(transcribe, service, "transcribe"), methods=["POST"]),
         Route("/v1/audio/translations", partial(transcribe, service, "translate"), methods=["POST"]),
         Route("/v1/models", partial(_list_models, service)),

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from npu_forward.runtime.generation.chat.messages import Shaped
 from npu_forward.runtime.options import GenerationOptions
 from npu_forward.tools.server.failures import RequestError
+from npu_forward.tools.server.http.json_text import Json
 from npu_forward.tools.server.options import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 
 Unsupported = Mapping[str, tuple[Any, ...]]  # each field, with the values at which it would change nothing
@@ -14,53 +16,70 @@ Unsupported = Mapping[str, tuple[Any, ...]]  # each field, with the values at wh
 _UNSUPPORTED: Unsupported = {
     # OpenAI's
     "audio": (),
-    "best_of": (1,),
-    "function_call": ("none",),
+    "function_call": ("none", "auto"),
     "functions": ([],),
-    "modalities": (["text"],),
+    "modalities": (["text"], []),
     "moderation": (),
     "suffix": ("",),
-    "verbosity": ("medium",),
     "web_search_options": (),
     # Other servers', which their clients send
-    "add_generation_prompt": (True,),
-    "add_special_tokens": (),
+    "add_special_tokens": (True,),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "chat_template": (),
-    "continue_final_message": (False,),
     "documents": ([],),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
     "grammar": ("",),
     "guided_choice": (),
     "guided_grammar": (),
-    "guided_json": (),
     "guided_regex": (),
     "include_stop_str_in_output": (False,),
-    "json_schema": (),
     "length_penalty": (1,),
     "lora": ([],),
-    "min_tokens": (0,),
     "mirostat": (0,),
-    "n_predict": (-1,),
-    "repeat_penalty": (1,),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
-    "structured_outputs": (),
-    "tfs_z": (1,),
+    "tfs_z": (0, 1),
     "top_a": (0,),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
+    "truncate_prompt_tokens": (0,),
+    "typical_p": (0, 1),
     "use_beam_search": (False,),
     "xtc_probability": (0,),
 }
 
 
-class Fields(BaseModel):
+# Other servers' names for our fields, in order of precedence.
+_OTHER_NAMES = {
+    "max_tokens": (
+        "max_completion_tokens",
+        "max_tokens",
+        "n_predict",
+        "num_predict",
+        "max_new_tokens",
+        "max_output_tokens",
+    ),
+    "min_tokens": ("min_tokens", "min_new_tokens"),
+    "repetition_penalty": ("repetition_penalty", "repeat_penalty", "rep_pen"),
+    "seed": ("seed", "random_seed"),
+    "stop": ("stop", "stop_sequences"),
+}
+# The values that llama.cpp, Ollama and vLLM read as "not set".
+_UNSET: dict[str, tuple[Any, ...]] = {
+    "max_tokens": (-1, -2),
+    "min_tokens": (-1,),
+    "repetition_penalty": (0,),
+    "seed": (-1, 0xFFFFFFFF),
+    "stop": ("", []),
+    "top_k": (-1,),
+    "top_logprobs": (-1,),
+    "logit_bias": ([],),
+    "response_format": ({},),
+}
+
+
+class Fields(Shaped):
     """Unknown fields are ignored, but for those that would change the answer."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
     unsupported: ClassVar[Unsupported] = {}
 
     @model_validator(mode="before")
@@ -72,15 +91,39 @@ class Fields(BaseModel):
         return fields
 
 
+def in_our_terms(fields: Json) -> Json:
+    """The fields under our names, without those that their values leave unset."""
+    ours = dict(fields)
+    for name in _OTHER_NAMES.keys() | _UNSET.keys():
+        values = (fields.get(each) for each in _OTHER_NAMES.get(name, [name]))
+        ours[name] = next((value for value in values if value not in (None, *_UNSET.get(name, ()))), None)
+    if fields.get("best_of") not in (None, 1, fields.get("n")):
+        raise RequestError(400, "best_of is not supported by this server", "unsupported_parameter", "best_of")
+    return ours
+
+
 class StreamOptions(Fields):
-    include_usage: bool | None = None
+    include_usage: bool = False
 
 
-def _as_list(stop: Any) -> Any:
-    return ([stop] if stop else []) if isinstance(stop, str) else stop
+def _as_stops(stop: Any) -> Any:
+    """An empty string stops nothing."""
+    if isinstance(stop, list):
+        return [each for each in stop if each not in ("", None)]
+    return [stop] if isinstance(stop, str) else stop
 
 
-Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+def _as_biases(biases: Any) -> Any:
+    """llama.cpp also takes a list of pairs, in which false bans the token."""
+    if not isinstance(biases, list):
+        return biases
+    if not all(isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], int) for pair in biases):
+        raise ValueError("a list must hold pairs of a token id and its bias")
+    return {token: -100 if bias is False else bias for token, bias in biases}
+
+
+type _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+type _Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1 << 18)]
 
 
 class SamplingFields(Fields):
@@ -90,19 +133,19 @@ class SamplingFields(Fields):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(default=None, ge=0)
-    temperature: float = Field(default=1, ge=0, le=2)
+    min_tokens: int = Field(default=0, ge=0)
+    temperature: float = Field(default=1, ge=0)
     top_p: float = Field(default=1, ge=0, le=1)
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=1 << 18)
+    logit_bias: Annotated[_Biases, BeforeValidator(_as_biases)] = Field(default={})
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_list)] = Field(default=[])
+    stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_stops)] = Field(default=[])
+    stop_token_ids: list[int] = Field(default=[], max_length=MAX_STOPS, fail_fast=True)
     ignore_eos: bool = False
-    top_k: int = Field(default=0, ge=-1, lt=2**31)  # other servers turn it off with -1
+    top_k: int = Field(default=0, ge=0)
     min_p: float = Field(default=0, ge=0, le=1)
     repetition_penalty: float = Field(default=1, ge=0.01, le=100)
 
-    def options(self, **changes: Any) -> GenerationOptions:
-        names = GenerationOptions.model_fields.keys() & SamplingFields.model_fields.keys()
-        given = {name: getattr(self, name) for name in names}
-        return GenerationOptions.of(**given | {"top_k": max(self.top_k, 0)} | changes)
+    def options(self) -> GenerationOptions:
+        return GenerationOptions.of(**{name: getattr(self, name) for name in GenerationOptions.model_fields})

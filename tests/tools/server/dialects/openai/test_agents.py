@@ -9,8 +9,8 @@ from tests.support.chat_models import TOOLS, WEATHER
 CALL = {"id": "call_1", "type": "function", "function": {"name": "time", "arguments": "{}"}}
 
 
-def by_schema(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def by_schema(schema, strict=False):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": strict}}
 
 
 def answer(server, *arguments, **options):
@@ -61,7 +61,7 @@ def test_json_object_gives_an_object(server):
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"response_format": by_schema({"type": "banana"})}, "banana"),
-        ({"response_format": by_schema({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": by_schema({"type": "array", "uniqueItems": True}, strict=True)}, "uniqueItems"),
         ({"response_format": by_schema({"enum": list(range(20_000))})}, "limit is 65536"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "other"),

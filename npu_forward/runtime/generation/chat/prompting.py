@@ -1,87 +1,89 @@
-"""A conversation, with its tools, through the model's own template.
-
-Messages have transformers' shape: a call is {"id", "type", "function": {"name", "arguments": a mapping}}.
-"""
+"""A conversation, with its tools, through the model's own template."""
 
 import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
-from npu_forward.errors import InputError
-from npu_forward.runtime.generation.chat.formats import HARMONY, call_format_of, reasoning_tags_of
-from npu_forward.runtime.generation.chat.lark import write_grammar
-from npu_forward.runtime.generation.chat.readers import ChannelReader, Reader, TagReader
-from npu_forward.runtime.generation.chat.turn import NO_PARAMETERS, Layout, Tool, Wishes
+from npu_forward.errors import InputError, ModelError, bad_field
+from npu_forward.runtime.generation.chat.formats import HARMONY, Layout, call_format_of, reasoning_tags_of
+from npu_forward.runtime.generation.chat.turn import Turn
+from npu_forward.runtime.generation.request import NO_PARAMETERS, Conversation, Tool
 from npu_forward.runtime.text.chat_encoder import ChatEncoder, Markup, Message
-from npu_forward.runtime.text.tokenizer import Tokenizer
 
 _PROBE = "probe1234"
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
+_HARMONY_EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), "high")
+
+
+def _with_ending(conversation: Conversation) -> tuple[Sequence[Message], bool]:
+    """The messages to render, and whether the last of them goes on."""
+    *earlier, last = conversation.messages
+    is_assistant_text = last["role"] == "assistant" and not last.get("tool_calls")
+    if conversation.continues and not is_assistant_text:
+        raise bad_field("continue_final_message", "the last message must be the assistant's text")
+    if not is_assistant_text or conversation.continues is False or "add_generation_prompt" in conversation.variables:
+        return conversation.messages, False
+    if not last["content"]:  # some clients end with an empty turn, for the model to fill
+        return earlier or conversation.messages, False
+    return conversation.messages, True
 
 
 def _short_id(call_id: str) -> str:
     return call_id if re.fullmatch("[a-zA-Z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-@dataclass(frozen=True)
-class Turn:
-    """An assistant turn that is ready to be generated."""
-
-    tokenizer: Tokenizer
-    prompt: list[int]
-    layout: Layout
-    wishes: Wishes
-
-    @property
-    def grammar(self) -> str | None:
-        return write_grammar(self.tokenizer, self.layout, self.wishes) if self.wishes.needs_grammar else None
-
-    def new_reader(self, stops: Sequence[str]) -> Reader:
-        if self.layout.calls is HARMONY:
-            return ChannelReader(self.tokenizer, stops)
-        if self.layout.reasoning or self.wishes.tools:
-            return TagReader(self.tokenizer, stops, self.layout, self.wishes)
-        return Reader(self.tokenizer, stops)
-
-
 class Chat:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._encoder = ChatEncoder(tokenizer)
-        self._source = tokenizer.assets.template or ""
+    def __init__(self, encoder: ChatEncoder) -> None:
+        self._encoder, self._tokenizer = encoder, encoder.tokenizer
+        try:
+            self._source = encoder.template.source
+        except ModelError as error:
+            raise InputError(f"{error}; give it raw text (--raw, or /v1/completions)") from None
         self._format = call_format_of(self._source)
-        self._tags = reasoning_tags_of(self._source, tokenizer)
+        self._tags = reasoning_tags_of(self._source, self._tokenizer)
         self._shows = cache(self._try_template)
 
-    def prepare(self, messages: Sequence[Message], wishes: Wishes, variables: Mapping[str, Any]) -> Turn:
-        """`variables` go to the template."""
-        if taken := {"messages", "tools"} & set(variables):
-            raise InputError(f"chat_template_kwargs cannot set {min(taken)}")
+    def prepare(self, conversation: Conversation) -> Turn:
+        wishes, variables = conversation.wishes, self._variables(conversation)
         if wishes.tools:
             self._check_takes_tools()
-        messages = [self._adapt(message, bool(wishes.tools)) for message in messages]
+        given, continues = _with_ending(conversation)
+        messages = [self._adapt(message, bool(wishes.tools or variables.get("tools"))) for message in given]
         if wishes.tools:
             messages, variables = self._with_tools(messages, wishes.tools, variables)
-        prompt = self._encoder.encode(messages, variables)
-        ending = self._tokenizer.decode(prompt[-16:], keep_special=True).rstrip()
-        tags = None if self._tags and ending.endswith(self._tags.closing) else self._tags
-        layout = Layout(self._format, tags, is_reasoning=bool(tags and ending.endswith(tags.opening)))
+        prompt = self._encoder.encode(messages, variables, continues)
+        layout = self._layout_within(given[-1]["content"]) if continues else self._layout_after(prompt)
         return Turn(self._tokenizer, prompt, layout, wishes)
 
-    def effort_variables(self, effort: str) -> dict[str, Any]:
-        """The template's own way to ask for this much reasoning."""
-        if "reasoning_effort" in self._source:
-            if self._format is HARMONY and effort not in ("low", "medium", "high"):
-                raise InputError("reasoning_effort must be low, medium or high for this model")
-            return {"reasoning_effort": effort}
-        if "enable_thinking" in self._source:
-            return {"enable_thinking": effort != "none"}
-        if effort == "none" and not self._tags:
-            return {}
-        raise InputError("reasoning_effort is not supported: this model's chat template has no setting for it")
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        """A template that has no setting for the amount of reasoning is told nothing of it."""
+        variables, effort = dict(conversation.variables), conversation.reasoning_effort
+        if "messages" in variables or (conversation.wishes.tools and "tools" in variables):
+            raise bad_field("chat_template_kwargs", "messages and tools cannot be set here")
+        if effort and "reasoning_effort" in self._source:
+            variables.setdefault("reasoning_effort", _HARMONY_EFFORTS[effort] if self._format is HARMONY else effort)
+        elif effort and "enable_thinking" in self._source:
+            variables.setdefault("enable_thinking", effort != "none")
+        return variables
+
+    def _layout_after(self, prompt: list[int]) -> Layout:
+        """For a new turn, whose reasoning the template may have opened or closed."""
+        ending = self._tokenizer.decode(prompt[-16:], keep_special=True).rstrip()
+        if not self._tags or ending.endswith(self._tags.closing):
+            return Layout(self._format)
+        return Layout(self._format, self._tags, is_reasoning=ending.endswith(self._tags.opening))
+
+    def _layout_within(self, begun: str) -> Layout:
+        """For a turn that goes on from this text."""
+        if self._tags and begun.lstrip().startswith(self._tags.opening):
+            _, closing, content = begun.partition(self._tags.closing)
+            if not closing:
+                return Layout(self._format, self._tags, is_reasoning=True)
+            return Layout(self._format, written=content.lstrip(), follows_reasoning=not content.strip())
+        return Layout(self._format, written=begun)
 
     def _check_takes_tools(self) -> None:
         if not self._shows("tool", True):

@@ -15,10 +15,11 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from npu_forward.log import logger
-from npu_forward.tools.server.dialects import openai
-from npu_forward.tools.server.dialects.openai.wire import error_response
+from npu_forward.tools.server.dialects import DIALECTS
 from npu_forward.tools.server.failures import RequestError, as_request_error
+from npu_forward.tools.server.http.dialect import Dialect
 from npu_forward.tools.server.http.guard import Guard
+from npu_forward.tools.server.http.replies import TextEndpoint, error_response
 from npu_forward.tools.server.options import ServeOptions
 from npu_forward.tools.server.service import Service
 
@@ -46,8 +47,9 @@ def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Resp
 
 def _own_routes(service: Service) -> list[Route]:
     async def health(_: Request) -> Response:
-        is_up = service.engine.is_up
-        return JSONResponse({"status": "ok" if is_up else "restarting"}, 200 if is_up else 503)
+        if service.engine.is_up:
+            return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "restarting"}, 503)
 
     async def metrics(_: Request) -> Response:
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
@@ -55,7 +57,7 @@ def _own_routes(service: Service) -> list[Route]:
     async def scheduler(_: Request) -> Response:
         engine = asdict(service.engine.status)
         launcher, engine["is_up"] = engine.pop("launcher"), service.engine.is_up
-        model = {"model": service.name, "context": service.model.context, "is_speech": service.model.is_speech}
+        model = {"model": service.name, "context": service.context or 0}
         return JSONResponse(model | launcher | {"engine": engine})
 
     pages = [Route(path, _page_file(*file)) for path, file in _PAGE_FILES.items()]
@@ -66,7 +68,14 @@ class _Front:
     """Guards the routes, gives every failure the API's shape, and counts and logs requests."""
 
     def __init__(self, service: Service, guard: Guard) -> None:
-        routes = [*openai.routes(service), *_own_routes(service)]
+        routes = _own_routes(service)
+        self._dialects: dict[str, Dialect] = {}  # by path
+        for dialect in DIALECTS:
+            its_routes = dialect.other_routes(service)
+            for path, new_reply in dialect.replies.items():
+                its_routes.append(Route(path, TextEndpoint(service, dialect, new_reply), methods=["POST"]))
+            routes += its_routes
+            self._dialects |= dict.fromkeys((route.path for route in its_routes), dialect)
         self._router, self._paths = Router(routes, redirect_slashes=False), {route.path for route in routes}
         self._service, self._guard = service, guard
 
@@ -87,7 +96,7 @@ class _Front:
             else:
                 failure = as_request_error(error)
             if not status:
-                await error_response(failure)(scope, receive, send)
+                await error_response(self._dialects.get(scope["path"], DIALECTS[0]), failure)(scope, receive, send)
             status = failure.status
         path = scope["path"] if scope["path"] in self._paths else "other"  # a stray path may hold anything
         self._service.metrics.requests.labels(path, status).inc()

@@ -1,0 +1,1 @@
+"""From a JSON schema to grammar rules, safely."""

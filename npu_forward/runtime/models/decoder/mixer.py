@@ -1,0 +1,46 @@
+"""The part of a layer that looks at earlier tokens, and so has state for each sequence."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_forward.kernels.attention.steps import Scoring
+from npu_forward.kernels.program.steps import Step
+from npu_forward.kernels.steps.projection import Output
+from npu_forward.runtime.cache.pages import SequenceCache
+from npu_forward.runtime.models.decoder.parts import Parts
+from npu_forward.runtime.models.wiring import RowSet, Wired
+
+
+class Chunk(NamedTuple):
+    """A sequence's next tokens."""
+
+    tokens: Sequence[int]
+    cache: SequenceCache
+    wanted: int = 1  # how many of the last ones need logits
+    sparse_end: int = 0  # of the prompt; see `sparse_prefill`
+    scoring: Scoring | None = None
+
+
+class Mixed(NamedTuple):
+    steps: list[Step]  # from after the entry's launch, up to and with the launch that gives `output`
+    output: Output  # to be added to the residual stream
+    origins: NDArray[np.int64]  # the row of the pass behind each row of the output
+
+
+class Mixer(Protocol):
+    """One mixer serves all the layers of its kind. The rest of a layer is the same for every kind."""
+
+    def entry(self, parts: Parts, layer: int) -> Wired:
+        """The launch that reads the layer's normed input."""
+
+    def mix(self, parts: Parts, layer: int, entry: Wired, results: RowSet) -> Mixed:
+        """Every row of the pass updates the state. In the last layer, only the wanted rows have `results`."""
+
+    def opening_steps(self, parts: Parts) -> list[Step]:
+        """For the start of the pass. Ask once every layer has its steps."""
+
+    def begin_pass(self, chunks: Sequence[Chunk]) -> None:
+        """Point the steps at these sequences' states."""

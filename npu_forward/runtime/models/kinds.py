@@ -1,0 +1,48 @@
+"""The table of model kinds. Nothing else tells one kind from another."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from npu_forward.errors import ModelError
+from npu_forward.packs.format.pack import Pack
+from npu_forward.runtime.tasks import Task
+
+
+class ModelKind(NamedTuple):
+    """Its functions are named and not imported, so that opening one kind loads no code of the others'."""
+
+    task: Task
+    model_types: tuple[str, ...] | None  # as config.json has them. None takes all the rest.
+    used_by: str  # the command
+    describer: str  # (config): its description, or a ModelError
+    converter: str  # (checkpoint, writer, team, weights, text): writes the tensors, and returns the calibration
+
+    @property
+    def describe(self) -> Callable[[dict[str, Any]], object]:
+        return _function(self.describer)
+
+    @property
+    def convert(self) -> Callable[..., Any]:
+        return _function(self.converter)
+
+
+KINDS = [
+    ModelKind(Task.TRANSCRIBE, ("whisper",), "npu-transcribe", "whisper.config:describe", "whisper.convert:convert"),
+    ModelKind(Task.GENERATE, None, "npu-run", "decoder.families:describe", "decoder.calibration.convert:convert"),
+]
+
+
+def _function(name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = resolve_name(f"{__package__}.{name}")
+    return function
+
+
+def kind_of(config: dict[str, Any]) -> ModelKind:
+    return next(kind for kind in KINDS if kind.model_types is None or config.get("model_type") in kind.model_types)
+
+
+def require_task(pack: Pack, task: Task) -> None:
+    kind = kind_of(pack.manifest.config)
+    if kind.task is not task:
+        raise ModelError(f"{kind.task.refusal(pack.manifest.source.name, task)}; use {kind.used_by}")

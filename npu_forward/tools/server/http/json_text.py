@@ -1,0 +1,55 @@
+"""JSON in and out."""
+
+import re
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json, to_json
+from starlette.responses import Response
+
+from npu_forward.tools.server.failures import RequestError
+from npu_forward.tools.server.options import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
+
+type Json = dict[str, Any]
+
+# These are looked for once every escaped backslash is out of the way.
+_LONE_HIGH = re.compile(rb"\\u[dD][89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])")
+_LONE_LOW = re.compile(rb"\\u(?<!\\u[dD][89abAB]..\\u)[dD][c-fC-F][0-9a-fA-F]{2}")
+
+
+def read_json_object(body: bytes) -> Json:
+    """Half a surrogate pair, as JavaScript's `slice` leaves one, reads as U+FFFD."""
+    body = body.removeprefix(b"\xef\xbb\xbf")
+    _check_counts(body)
+    if b"\\ud" in body or b"\\uD" in body:
+        body = body.replace(b"\\\\", b"\\u005c")
+        body = _LONE_LOW.sub(rb"\\ufffd", _LONE_HIGH.sub(rb"\\ufffd", body))
+    try:
+        fields = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(400, f"the request's body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError(400, "the request's body must be a JSON object")
+    return fields
+
+
+def _check_counts(body: bytes) -> None:
+    """Before the body is parsed, which would take a hundred times its size and hold up every stream meanwhile."""
+    if len(body) <= MAX_JSON_CONTAINERS:
+        return
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_in_a_string = np.logical_xor.accumulate(text == ord('"'))
+    structure = text[~is_in_a_string].tobytes()
+    if structure.count(b"{") + structure.count(b"[") > MAX_JSON_CONTAINERS:
+        raise RequestError(413, f"the request has over {MAX_JSON_CONTAINERS} objects and arrays", "request_too_large")
+    if structure.count(b",") > MAX_JSON_VALUES:
+        raise RequestError(413, f"the request has over {MAX_JSON_VALUES} values", "request_too_large")
+
+
+def json_response(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(content), status, headers, "application/json")
+
+
+def json_line(content: Json) -> bytes:
+    """Some clients split a stream into lines wherever Unicode allows, so those separators are escaped."""
+    return to_json(content, ensure_ascii=True)
