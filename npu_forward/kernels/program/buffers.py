@@ -11,8 +11,14 @@ from numpy.typing import DTypeLike, NDArray
 _HUGE_PAGE = 2 << 20
 
 
+def ceil_div(size: int, part: int) -> int:
+    """How many parts it takes to cover `size`. Kernels can call this too."""
+    return (size + part - 1) // part
+
+
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    """The first multiple that is at least `size`. Kernels can call this too."""
+    return ceil_div(size, multiple) * multiple
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:

@@ -22,14 +22,18 @@ from numba import types
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
+from npu_forward.kernels.program.buffers import ceil_div, round_up
 from npu_forward.kernels.program.code_cache import CodeFile
 from npu_forward.settings import read_settings
 
 type Pointer = Any  # a NumPy array where it is bound, the address of its first element in a kernel
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, no allocation, and never fastmath
+
+for _helper in (ceil_div, round_up):
+    register_jitable(forceinline=True, **_OPTIONS)(_helper)
 
 
 def compiled[Function: Callable[..., Any]](function: Function) -> Function:

@@ -4,9 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import npu_forward
+from npu_forward.kernels.program.buffers import ceil_div, round_up
+from npu_forward.kernels.program.compiler import compiled
+from npu_forward.kernels.program.steps import Step
+from npu_forward.kernels.program.team import Team
 
 SCRIPT = """
 import numpy as np
@@ -63,3 +68,16 @@ def test_a_damaged_kernel_is_compiled_again(run, tmp_path):
 def test_kernels_run_where_they_cannot_be_kept(run, tmp_path):
     (tmp_path / "file").touch()
     assert run(1, home=tmp_path / "file/home") == (1, True)
+
+
+@compiled
+def _cover(task, _scratch, parts, rounded):
+    parts[task] = ceil_div(task, 4)
+    rounded[task] = round_up(task, 4)
+
+
+def test_sizes_round_up_alike_in_python_and_in_kernels():
+    parts, rounded = np.zeros((2, 6), np.int64)
+    Team(1).run_steps(Step(_cover, parts, rounded, times=6))
+    assert parts.tolist() == [ceil_div(size, 4) for size in range(6)] == [0, 1, 1, 1, 1, 2]
+    assert rounded.tolist() == [round_up(size, 4) for size in range(6)] == [0, 4, 4, 4, 4, 8]
