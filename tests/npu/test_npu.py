@@ -55,8 +55,8 @@ def test_auto_measures_for_itself_and_gives_the_same_text(checkpoint, load):
 def test_matrices_past_the_designs_limits_are_split(team, tmp_path):
     shapes, random = {(8256, 64), (64, 16448), (8192, 512)}, np.random.RandomState(0)
     design = Design.open(mlir_aie() / STOCK_DESIGN, python_of(mlir_aie()))
-    build_kernels(tmp_path, tmp_path / "cache", usable_npu().generation, shapes, [16], design)
-    backend = open_npu(team, tmp_path, shapes, tmp_path, auto=False)
+    kernels = build_kernels(tmp_path, tmp_path / "cache", usable_npu().generation, shapes, [16], design)
+    backend = open_npu(team, tmp_path, kernels, shapes, tmp_path, auto=False)
     for inputs, outputs in shapes:
         matrix = random.randint(-127, 128, (outputs, inputs), np.int8)
         weights = Weights("big", tiled(matrix)[None], matrix.sum(axis=1, dtype=np.int32)[None])

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from npu_forward import ForwardError
+from npu_forward import Engine, ForwardError
 from npu_forward.errors import LaunchError
 from npu_forward.kernels.backends.xdna import xrt
 from npu_forward.kernels.backends.xdna.manifest import digest, read_kernels
@@ -41,6 +41,15 @@ def on_npu(load, kernels):
         return prefer_the_npu(engine) if state(engine)["backend"] == "xdna+cpu" else engine
 
     return load_engine
+
+
+def launcher(engine):
+    return engine.batcher.forward.lease.launcher
+
+
+def open_contexts():
+    gc.collect()
+    return sum(type(each) is xrt.Context for each in gc.get_objects())
 
 
 def state(engine):
@@ -183,9 +192,26 @@ def test_saved_costs_spare_the_next_process_its_probes(load, kernels):
         first.logits(PROMPT)
         assert "xdna/128" in state(first)["launches"]
     second = load(backend="auto", kernels=kernels, threads=5)
-    assert second.batcher.forward.lease.launcher.router.book.shapes
+    assert launcher(second).router.book.shapes
     second.logits(PROMPT)
     assert "xdna/128" not in state(second)["launches"]
+
+
+def test_models_with_their_own_kernel_folders_share_hardware_contexts(load, on_npu, expected, tmp_path):
+    wider = with_kernels(tiny.write_checkpoint(tmp_path, vocab_size=600))  # its head needs a stream of its own
+    with Engine.load(wider, backend="cpu") as on_cpu:
+        expected_of_wider = on_cpu.generate(PROMPT, **OPTIONS).ids
+    first = on_npu("xdna")
+    assert first.generate(PROMPT, **OPTIONS).ids == expected
+    contexts_of_one = open_contexts()
+    with Engine.load(wider, backend="xdna", speculate="off") as second:
+        assert launcher(second) is launcher(first)
+        assert second.generate(PROMPT, **OPTIONS).ids == expected_of_wider
+        assert first.generate(PROMPT, **OPTIONS).ids == expected
+        assert open_contexts() == contexts_of_one > 0
+        resident_with_both = state(first)["resident_bytes"]
+    assert 0 < state(first)["resident_bytes"] < resident_with_both
+    assert first.generate(PROMPT, **OPTIONS).ids == expected
 
 
 def test_a_true_narrow_design_needs_no_change_of_code(checkpoint, on_npu, expected, tmp_path):
@@ -194,7 +220,7 @@ def test_a_true_narrow_design_needs_no_change_of_code(checkpoint, on_npu, expect
     with_kernels(checkpoint(), output=tmp_path, narrow_design=design)
     engine = on_npu("xdna", kernels=tmp_path)
     assert engine.generate(PROMPT, **OPTIONS).ids == expected
-    assert engine.batcher.forward.lease.launcher.router.routes.widths == (16, 128)
+    assert launcher(engine).router.routes.widths == (16, 128)
 
 
 @pytest.mark.parametrize(
