@@ -23,17 +23,22 @@ _TICKS = 1000
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[[float, float], None]]:
-    ticks, shown = track(range(_TICKS), "transcribing"), 0
+    """Gives a progress callback. `track` shows how far an iterator has been read, so the callback reads it."""
+    ticks = track(range(_TICKS), "transcribing")
+    ticks_read = 0
 
     def show(done: float, total: float) -> None:
-        nonlocal shown
-        due = 1 + int(done / total * _TICKS) if total else 1
-        shown += len(list(islice(ticks, due - shown)))
+        nonlocal ticks_read
+        share = done / total if total else 0
+        due = 1 + int(share * _TICKS)  # the first tick puts the bar up
+        for _ in islice(ticks, due - ticks_read):
+            ticks_read += 1
 
     try:
         yield show
     finally:
-        list(ticks if shown else ())  # takes the bar down
+        if ticks_read:
+            list(ticks)  # reading to the end takes the bar down
 
 
 @app.default
@@ -60,7 +65,9 @@ def transcribe(
     """
     if max_chars and form not in ("srt", "vtt"):
         raise InputError("--max-chars is for subtitles; add --format srt or --format vtt")
-    options = given(transcription) | ({"words": True} if max_chars else {})
+    options = given(transcription)
+    if max_chars:
+        options["words"] = True
     if audio == "-" and sys.stdin.isatty():
         raise InputError("give a file, or pipe a recording to standard input")
     if audio != "-" and not user_path(audio).exists():  # before a model is downloaded for nothing

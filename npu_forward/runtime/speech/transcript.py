@@ -50,14 +50,20 @@ class Transcript:
 
     def as_json(self) -> dict[str, Any]:
         """In the shape of OpenAI's `verbose_json`."""
-        segments = [
-            {"id": index} | {name: value for name, value in vars(segment).items() if name != "words"}
-            for index, segment in enumerate(self.segments)
-        ]
-        language = NAMES.get(self.language, self.language)
-        result = {"task": self.task, "language": language, "duration": self.duration, "text": self.text}
-        words = {"words": [asdict(word) | {"word": word.word.strip()} for word in self.words]}
-        return result | {"segments": segments} | (words if self.has_words else {})
+        segments = []
+        for index, segment in enumerate(self.segments):
+            fields = {name: value for name, value in vars(segment).items() if name != "words"}
+            segments.append({"id": index} | fields)
+        result = {
+            "task": self.task,
+            "language": NAMES.get(self.language, self.language),
+            "duration": self.duration,
+            "text": self.text,
+            "segments": segments,
+        }
+        if self.has_words:
+            result["words"] = [asdict(word) | {"word": word.word.strip()} for word in self.words]
+        return result
 
     def formatted(self, form: TranscriptFormat, max_chars: int | None = None) -> str:
         """`max_chars` cuts subtitles into shorter cues, between words, and so needs their times."""
@@ -81,30 +87,42 @@ def _spelled(words: list[Word]) -> str:
     return "".join(word.word for word in words).strip()
 
 
+def _grouped(units: list[list[Word]], limit: int) -> list[list[Word]]:
+    """Joins each unit to the group before it, unless that would spell more than `limit` characters."""
+    groups = units[:1]
+    for unit in units[1:]:
+        joined = groups[-1] + unit
+        if len(_spelled(joined)) <= limit:
+            groups[-1] = joined
+        else:
+            groups.append(unit)
+    return groups
+
+
 def _shorter_cues(segment: Segment, max_chars: int) -> list[Segment]:
-    """As few as the limit allows, and about equally long. A word that lasts no time stays with a neighbour."""
+    """As few cues as the limit allows, and about equally long."""
+    # A cue must last some time, so a word that lasts none forms a unit with a neighbour.
     cuts = [at + 1 for at, word in enumerate(segment.words) if word.start < word.end][:-1]
     units = [segment.words[first:end] for first, end in pairwise([0, *cuts, len(segment.words)])]
-
-    def grouped(limit: int) -> list[list[Word]]:
-        groups = units[:1]
-        for unit in units[1:]:
-            joined = groups[-1] + unit
-            groups[-1:] = [joined] if len(_spelled(joined)) <= limit else [groups[-1], unit]
-        return groups
-
-    fewest = len(grouped(max_chars))
+    fewest = len(_grouped(units, max_chars))
     if fewest == 1:
         return [segment]
-    even = next(groups for limit in range(max_chars + 1) if len(groups := grouped(limit)) <= fewest)
+    # The lowest limit that needs no more cues makes them most even.
+    for limit in range(max_chars + 1):
+        even = _grouped(units, limit)
+        if len(even) <= fewest:
+            break
     return [
         replace(segment, start=words[0].start, end=words[-1].end, text=_spelled(words), words=words) for words in even
     ]
 
 
 def _clock(seconds: float, point: str) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"
+    """`point` comes before the milliseconds: SRT has a comma there, and WebVTT a full stop."""
+    whole_seconds, milliseconds = divmod(round(seconds * 1000), 1000)
+    minutes, whole_seconds = divmod(whole_seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours:02}:{minutes:02}:{whole_seconds:02}{point}{milliseconds:03}"
 
 
 def _cue(segment: Segment, point: str, text: str) -> str:
@@ -124,6 +142,7 @@ def _vtt_cue(segment: Segment) -> str:
         spelling = word.word.lstrip()
         text += word.word.removesuffix(spelling)
         if latest < word.start < segment.end:
-            text, latest = f"{text}<{_clock(word.start, '.')}>", word.start
+            text += f"<{_clock(word.start, '.')}>"
+            latest = word.start
         text += html.escape(spelling, quote=False)
     return _cue(segment, ".", text or html.escape(segment.text, quote=False))

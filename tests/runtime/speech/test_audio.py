@@ -115,12 +115,36 @@ def test_silence_is_made_up_only_in_proportion_to_the_sound(tmp_path, capsys):
     assert len(samples_of(write_bursts(tmp_path / "gaps.mkv", range(0, 50_000, 500)))) < 16_000 * 600
 
 
-@pytest.mark.parametrize("name", ["a.wav", "a.aiff", "a.flac", "a.mka"])
-def test_only_a_file_that_is_cut_short_is_said_to_be(tmp_path, capsys, name):
-    content = write_audio(tmp_path / name, 6, codec="pcm_s16le" if name == "a.mka" else None).read_bytes()
-    assert len(samples_of(io.BytesIO(content))) == 96_000 and capsys.readouterr().err == ""
-    assert 20_000 < len(samples_of(io.BytesIO(content[: len(content) // 2]))) < 70_000
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+@pytest.mark.parametrize("opened", [io.BytesIO, Pipe])
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.wav", None),
+        ("a.aiff", None),
+        ("a.au", None),
+        ("a.flac", None),
+        ("a.mka", "pcm_s16le"),
+        ("a.mp3", None),
+        ("a.ogg", "libopus"),
+    ],
+)
+def test_only_a_file_that_is_cut_short_is_said_to_be(tmp_path, capsys, name, codec, opened):
+    content = write_audio(tmp_path / name, 6, codec=codec).read_bytes()
+    assert 96_000 <= len(samples_of(opened(content))) < 97_000
+    assert capsys.readouterr().err == ""
+    assert 20_000 < len(samples_of(opened(content[: len(content) // 2]))) < 70_000
     assert "cut short" in capsys.readouterr().err
+
+
+def test_mp3_files_that_were_joined_are_not_cut_short(tmp_path, capsys):
+    content = write_audio(tmp_path / "a.mp3").read_bytes()
+    assert len(samples_of(io.BytesIO(content * 3))) > 90_000
+    assert "cut short" not in capsys.readouterr().err
 
 
 def test_a_wav_that_was_written_to_a_pipe_is_not_cut_short(capsys):

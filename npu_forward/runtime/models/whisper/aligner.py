@@ -24,9 +24,10 @@ class Alignment(NamedTuple):
 
 
 def affinities(team: Team | Lease, logits: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
-    """How much each row goes with each position: (rows, stride), from `logits` (rows, heads, stride), destroyed."""
+    """How much each row goes with each position: (rows, stride). It overwrites `logits` (rows, heads, stride)."""
     rows, heads, stride = logits.shape
-    scores, matrix = Scores(logits, heads, stride, rows, columns), np.empty((rows, stride), np.float32)
+    scores = Scores(logits, heads, stride, rows, columns)
+    matrix = np.empty((rows, stride), np.float32)
     team.run_steps(
         Step(softmax_line, scores, times=rows * heads),
         Step(standardise_head, scores, times=heads),
@@ -39,7 +40,8 @@ def first_columns(team: Team | Lease, matrix: NDArray[np.float32], columns: int)
     """Where the best path through the first `columns` columns enters each row."""
     rows, stride = matrix.shape
     firsts = np.empty(rows, np.int64)
-    team.run_steps(Step(warp_time, matrix, stride, rows, columns, np.empty((rows, columns), np.int8), firsts))
+    moves = np.empty((rows, columns), np.int8)  # by which the best path reaches each cell
+    team.run_steps(Step(warp_time, matrix, stride, rows, columns, moves, firsts))
     return list(firsts.tolist())
 
 
@@ -56,7 +58,9 @@ def align(
     if not text or not columns:
         return Alignment([], [], [])
     tokens = [*opening, vocabulary.no_timestamps, *text, vocabulary.end]
-    logits = decoder.run(tokens, 0, wanted=len(text) + 2, tapped=True)[: len(text), : vocabulary.end]
+    # The wanted rows begin with that of `no_timestamps`, which predicts the first token of the text.
+    logits = decoder.run(tokens, 0, wanted=len(text) + 2, tapped=True)
+    logits = logits[: len(text), : vocabulary.end]  # probabilities are among the text tokens alone
     probabilities = [math.exp(float(row[token]) - log_total(row)) for row, token in zip(logits, text, strict=True)]
     matrix = affinities(team, decoder.alignment_logits[: len(tokens)], columns)
     # A row attends to the sound of the token that it predicts, which is the next one.

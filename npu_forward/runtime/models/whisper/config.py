@@ -8,11 +8,11 @@ from npu_forward.errors import ModelError, first_problem
 from npu_forward.kernels.attention.pages import MAX_HEAD_SIZE
 from npu_forward.kernels.launch.weights import PANEL
 
-FRAME_RATE = 100
-WINDOW_FRAMES = 3000
+FRAME_RATE = 100  # of the spectrogram, per second
+WINDOW_FRAMES = 3000  # the 30 s that the encoder takes at once
 FRAMES_PER_POSITION = 2  # also the step between two timestamp tokens
 WINDOW_POSITIONS = WINDOW_FRAMES // FRAMES_PER_POSITION
-TAPS = 3  # of both convolutions
+TAPS = 3  # the frames that each of the encoder's two convolutions reads at once
 
 _Width = Annotated[int, Field(gt=0, multiple_of=PANEL)]
 

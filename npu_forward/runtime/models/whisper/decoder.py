@@ -33,8 +33,11 @@ class WhisperDecoder:
         self._positions = np.asarray(pack.tensor("decoder.positions", (capacity, whisper.d_model)), np.float32)
         self._cache = whole_cache(whisper, capacity)
         self._cache.reserve(capacity)
-        self._own, self._cross = attention_over(self._cache, capacity), attention_over(window, capacity)
-        self._rows, self._wanted, self._skipped = RowSet(), RowSet(), count()
+        self._own = attention_over(self._cache, capacity)
+        self._cross = attention_over(window, capacity)
+        self._rows = RowSet()
+        self._wanted = RowSet()  # the last rows, which alone go through the head
+        self._skipped = count()  # the rows before those
         self._stack = Stack(pack, whisper, Wiring(capacity), self._rows)
         self.program, self._logits = self._build({})
 
@@ -60,7 +63,8 @@ class WhisperDecoder:
 
     def _pass(self, program: Program, tokens: Sequence[int], first: int, wanted: int) -> NDArray[np.float32]:
         rows = len(tokens)
-        np.add(self._embedding.take(tokens, axis=0), self._positions[first:][:rows], out=self._stack.hidden[:rows])
+        embedded = self._embedding.take(tokens, axis=0)
+        np.add(embedded, self._positions[first : first + rows], out=self._stack.hidden[:rows])
         self._rows.set(rows)
         self._wanted.set(wanted)
         self._skipped[0] = rows - wanted
@@ -74,7 +78,8 @@ class WhisperDecoder:
         """(layer, head) pairs: the checkpoint's, or else every head in the upper half of the layers."""
         layers, heads = self._whisper.decoder_layers, self._whisper.heads
         every = [[layer, head] for layer in range(layers) for head in range(heads)]
-        given = self._pack.manifest.generation_config.get("alignment_heads") or every[layers // 2 * heads :]
+        upper_half = [[layer, head] for layer, head in every if layer >= layers // 2]
+        given = self._pack.manifest.generation_config.get("alignment_heads") or upper_half
         if not isinstance(given, list) or any(pair not in every for pair in given):
             raise ModelError("alignment_heads in generation_config.json names a head that the model does not have")
         return [(layer, head) for layer, head in every if [layer, head] in given]
@@ -86,15 +91,22 @@ class WhisperDecoder:
 
     @cached_property
     def _tapped_program(self) -> Program:
-        taps: dict[int, LogitTap] = {}
+        """The same pass, in which attention also writes the alignment heads' logits."""
+        taps: dict[int, LogitTap] = {}  # by layer
+        _, tapped_heads, stride = self.alignment_logits.shape
         for place, (layer, head) in enumerate(self.alignment_heads):
-            places = np.full(self._whisper.heads, -1, np.int64)
-            tap = taps.setdefault(layer, LogitTap(self.alignment_logits, places, *self.alignment_logits.shape[1:]))
-            tap.places[head] = place
-        return self._build(taps)[0]
+            if layer not in taps:
+                places = np.full(self._whisper.heads, -1, np.int64)  # -1 for a head that is not tapped
+                taps[layer] = LogitTap(self.alignment_logits, places, tapped_heads, stride)
+            taps[layer].places[head] = place
+        program, _ = self._build(taps)
+        return program
 
     def _build(self, taps: dict[int, LogitTap]) -> tuple[Program, NDArray[np.float32]]:
-        whisper, stack, steps, branch = self._whisper, self._stack, [], None
+        """A pass's program, and the array that it writes the logits to."""
+        whisper, stack = self._whisper, self._stack
+        steps: list[Step] = []
+        branch = None
         for index in range(whisper.decoder_layers):
             name = f"decoder.{index}"
             attending, branch = stack.self_attention(name, branch, self._own, index)
@@ -102,7 +114,7 @@ class WhisperDecoder:
             feeding, branch = stack.feed_forward(name, branch, whisper.decoder_ffn_dim)
             steps += attending + listening + feeding
         projecting, head = stack.project("head", whisper.vocab_size, branch, self._wanted, self._skipped)
-        logits = head.output.sums.view(np.float32)
+        logits = head.output.sums.view(np.float32)  # the int32 sums are scaled in place
         steps += [*projecting, Step(scale_row, head.output, logits, over=self._wanted.count)]
         program = Program(self._own.planning_steps() + self._cross.planning_steps() + steps)
         return program, logits[:, : whisper.vocab_size]

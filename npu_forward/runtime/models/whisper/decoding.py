@@ -16,7 +16,9 @@ from npu_forward.runtime.sampling import draw, log_total, uniform
 from npu_forward.runtime.speech.options import TranscriptionOptions
 
 _TEMPERATURE_STEP = 0.2
-_REPETITIVE, _UNLIKELY, _SPEECHLESS = 2.4, -1.0, 0.6
+_REPETITIVE = 2.4  # text that compresses more times than this
+_UNLIKELY = -1.0  # text whose mean log-probability is below this
+_SPEECHLESS = 0.6  # a window whose no-speech token is likelier than this
 
 
 class Attempt(NamedTuple):
@@ -38,7 +40,9 @@ class Attempt(NamedTuple):
 
 
 def temperatures(options: TranscriptionOptions) -> list[float]:
-    retries = 0 if options.no_fallback else int((1 - options.temperature) / _TEMPERATURE_STEP + 1e-6)
+    """Those of a window's attempts, in order, up to 1."""
+    steps_to_one = int((1 - options.temperature) / _TEMPERATURE_STEP + 1e-6)  # the 1e-6 absorbs rounding errors
+    retries = 0 if options.no_fallback else steps_to_one
     return [round(options.temperature + retry * _TEMPERATURE_STEP, 6) for retry in range(retries + 1)]
 
 
@@ -54,14 +58,16 @@ class WindowDecoder:
         self, decoder: WhisperDecoder, vocabulary: Vocabulary, opening: Sequence[int], options: TranscriptionOptions
     ) -> None:
         self._decoder, self._vocabulary, self._opening, self._options = decoder, vocabulary, opening, options
-        self._limit = decoder.capacity // 2
+        self._limit = decoder.capacity // 2  # tokens of earlier text in a prompt, and tokens of an attempt
         self._attempts = 0  # so far; each has its own stream of draws
 
     def decode(self, earlier: Sequence[int], before_attempt: Callable[[], None]) -> Attempt:
+        """The first attempt that is good enough, or else the last. `earlier` is the text before this window."""
         vocabulary = self._vocabulary
-        prompt = [vocabulary.previous, *earlier[1 - self._limit :]] if earlier else []
+        prompt = [vocabulary.previous, *earlier[-(self._limit - 1) :]] if earlier else []
         prompt += self._opening
         logits = self._decoder.run(prompt, 0, wanted=len(self._opening))
+        # The opening's first row, that of the start token, says whether there is speech at all.
         no_speech_prob = math.exp(float(logits[0, vocabulary.no_speech]) - log_total(logits[0]))
         first_logits = logits[-1].copy()
         for temperature in temperatures(self._options):
@@ -69,7 +75,8 @@ class WindowDecoder:
             tokens, logprob = self._sample(first_logits.copy(), len(prompt), temperature)
             text = vocabulary.decode(tokens).strip().encode()
             ratio = len(text) / len(zlib.compress(text))
-            attempt = Attempt(tokens, temperature, logprob / (len(tokens) + 1), ratio, no_speech_prob)
+            mean_logprob = logprob / (len(tokens) + 1)  # the end token counts
+            attempt = Attempt(tokens, temperature, mean_logprob, ratio, no_speech_prob)
             if not attempt.needs_retry:
                 break
         return attempt
@@ -77,7 +84,8 @@ class WindowDecoder:
     def _sample(self, logits: NDArray[np.float32], position: int, temperature: float) -> tuple[list[int], float]:
         """Tokens from `position` on, and the sum of their log-probabilities."""
         tokens: list[int] = []
-        logprob, sampling = 0.0, GenerationOptions(temperature=temperature)
+        logprob = 0.0
+        sampling = GenerationOptions(temperature=temperature)
         self._attempts += 1
         while True:
             apply_rules(logits, tokens, self._vocabulary)

@@ -18,7 +18,7 @@ from npu_forward.runtime.models.whisper.config import (
     WINDOW_POSITIONS,
     WhisperConfig,
 )
-from npu_forward.runtime.models.whisper.stack import Stack
+from npu_forward.runtime.models.whisper.stack import ABSENT, Stack
 from npu_forward.runtime.models.wiring import RowSet, Wiring
 
 
@@ -45,11 +45,13 @@ class WhisperEncoder:
         self.cache.reserve(WINDOW_POSITIONS)
         attention = attention_over(self.cache, WINDOW_POSITIONS)
         attention.set_spans([Span(WINDOW_POSITIONS, 0, self.cache.table, 0, keys=WINDOW_POSITIONS)])
-        self._features = zeros((WINDOW_FRAMES + TAPS - 1, whisper.num_mel_bins), np.float32)  # between rows of zeros
+        # A row of zeros lies before the features and another after them, as the convolution's padding.
+        self._features = zeros((WINDOW_FRAMES + TAPS - 1, whisper.num_mel_bins), np.float32)
         self._is_encoded = False
         stack = Stack(pack, whisper, Wiring(WINDOW_FRAMES), _row_set(WINDOW_POSITIONS))
 
-        steps, branch = self._convolutions(pack, whisper, stack), None
+        steps = self._convolutions(pack, whisper, stack)
+        branch = None
         for index in range(whisper.encoder_layers):
             # Each layer's own keys and values borrow the first column of the cache, which is filled last.
             attending, branch = stack.self_attention(f"encoder.{index}", branch, attention, 0)
@@ -57,8 +59,8 @@ class WhisperEncoder:
             steps += attending + feeding
         for index in range(whisper.decoder_layers):
             projecting, keys_values = stack.project(f"decoder.{index}.cross_kv", 2 * whisper.d_model, branch)
-            steps += [*projecting, stack.place(keys_values, Columns(-1, 0), attention, index)]
-            branch = None
+            steps += [*projecting, stack.place(keys_values, Columns(ABSENT, 0), attention, index)]
+            branch = None  # the encoder's last branch is added to the stream only once
         self.program = Program(attention.planning_steps() + steps)
 
     def encode(self, features: NDArray[np.float32]) -> None:
@@ -73,6 +75,7 @@ class WhisperEncoder:
         self._is_encoded = False
 
     def _convolutions(self, pack: Pack, whisper: WhisperConfig, stack: Stack) -> list[Step]:
+        """Each convolution is a launch, whose rows are `TAPS` neighbouring frames laid side by side."""
         bins, width = whisper.num_mel_bins, whisper.d_model
         first = stack.wire("encoder.conv1", TAPS * bins, width, _row_set(WINDOW_FRAMES))
         second = stack.wire("encoder.conv2", TAPS * width, width)

@@ -17,23 +17,41 @@ class Cut(NamedTuple):
 
 def cut_window(attempt: Attempt, cursor: int, content: int, vocabulary: Vocabulary) -> Cut:
     """For the window at frame `cursor`, which has `content` frames of the recording."""
-    tokens, zero = attempt.tokens, vocabulary.first_timestamp
+    tokens, is_timestamp = attempt.tokens, vocabulary.is_timestamp
+    window_end = cursor + content
 
-    def frame(timestamp: int) -> int:
-        return cursor + (timestamp - zero) * FRAMES_PER_POSITION
+    def frame_of(timestamp: int) -> int:
+        return cursor + (timestamp - vocabulary.first_timestamp) * FRAMES_PER_POSITION
 
-    def segment(piece: list[int], start: int, end: int) -> Segment:
-        return Segment(cursor, start / FRAME_RATE, end / FRAME_RATE, vocabulary.decode(piece), piece, *attempt[1:])
+    def segment_of(piece: list[int], start: int, end: int) -> Segment:
+        return Segment(
+            seek=cursor,
+            start=start / FRAME_RATE,
+            end=end / FRAME_RATE,
+            text=vocabulary.decode(piece),
+            tokens=piece,
+            temperature=attempt.temperature,
+            avg_logprob=attempt.avg_logprob,
+            compression_ratio=attempt.compression_ratio,
+            no_speech_prob=attempt.no_speech_prob,
+        )
 
-    is_finished = len(tokens) > 1 and tokens[-2] < zero <= tokens[-1]
-    cuts = [at for at in range(1, len(tokens)) if min(tokens[at - 1 : at + 1]) >= zero]
+    # The last segment was closed, and no other was opened.
+    is_finished = len(tokens) > 1 and is_timestamp(tokens[-1]) and not is_timestamp(tokens[-2])
+    # One segment ends and the next begins between two timestamps.
+    cuts = [at for at in range(1, len(tokens)) if is_timestamp(tokens[at - 1]) and is_timestamp(tokens[at])]
     if not cuts:
-        last = next((token for token in reversed(tokens) if token >= zero), zero)
-        end = frame(last) if last > zero else cursor + content
-        return Cut([segment(tokens, cursor, end)], cursor + content, is_finished)
-    pieces = [tokens[first:end] for first, end in pairwise([0, *cuts, *[len(tokens)] * is_finished])]
-    segments = [segment(piece, frame(piece[0]), frame(piece[-1])) for piece in pieces]
-    return Cut(segments, cursor + content if is_finished else frame(pieces[-1][-1]), is_finished)
+        later_timestamps = [token for token in tokens if token > vocabulary.first_timestamp]
+        end = frame_of(later_timestamps[-1]) if later_timestamps else window_end
+        return Cut([segment_of(tokens, cursor, end)], window_end, is_finished)
+
+    # An unfinished last segment is dropped, and the next window hears it again.
+    if is_finished:
+        cuts.append(len(tokens))
+    pieces = [tokens[first:end] for first, end in pairwise([0, *cuts])]
+    segments = [segment_of(piece, frame_of(piece[0]), frame_of(piece[-1])) for piece in pieces]
+    following = window_end if is_finished else frame_of(pieces[-1][-1])
+    return Cut(segments, following, is_finished)
 
 
 def following_words(cut: Cut, cursor: int) -> int:
@@ -43,4 +61,8 @@ def following_words(cut: Cut, cursor: int) -> int:
 
 
 def speech_end(segments: list[Segment]) -> float:
-    return next((segment.words[-1].end for segment in reversed(segments) if segment.words), segments[-1].end)
+    """When the last word ends, or the last segment if there are no words."""
+    for segment in reversed(segments):
+        if segment.words:
+            return segment.words[-1].end
+    return segments[-1].end

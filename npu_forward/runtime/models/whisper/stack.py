@@ -13,6 +13,8 @@ from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.models.whisper.config import WhisperConfig
 from npu_forward.runtime.models.wiring import RowSet, Wired, Wiring
 
+ABSENT = -1  # in `Columns`: the projection has no queries, or no keys and values
+
 
 class Block(NamedTuple):
     """Steps that start by norming the residual stream, and the launch whose result is still to be added to it."""
@@ -35,12 +37,14 @@ class Stack:
     ) -> Block:
         """Add `branch` to the stream, norm it and launch `name`, on `rows` rows after the first `skipped`."""
         wired = self.wire(name, self._width, outputs, rows)
-        gain, addend = self._pack.vector(f"{name}.gain", self._width), branch.output if branch else None
+        gain = self._pack.vector(f"{name}.gain", self._width)
+        addend = branch.output if branch else None
         skipped = count() if skipped is None else skipped
         norm = Step(norm_row, addend, self.hidden, skipped, gain, wired.input, over=(rows or self._rows).count)
         return Block([norm, wired.launch], wired)
 
     def place(self, projected: Wired, columns: Columns, attention: Attention, index: int) -> Step:
+        """The step that hands a projection's queries to attention, and writes its keys and values to the cache."""
         layer = attention.layer(index, self._logit_scale)
         return Step(place_row, projected.output, columns, layer, over=self._rows.count)
 
@@ -52,7 +56,7 @@ class Stack:
         self, name: str, branch: Wired, attention: Attention, index: int, tap: LogitTap | None
     ) -> Block:
         queries = self.project(f"{name}.cross_q", self._width, branch)
-        return self._attend(queries, Columns(0, -1), f"{name}.cross_out", attention, index, tap)
+        return self._attend(queries, Columns(0, ABSENT), f"{name}.cross_out", attention, index, tap)
 
     def feed_forward(self, name: str, branch: Wired, inner: int) -> Block:
         steps, up = self.project(f"{name}.ffn_up", inner, branch)
@@ -62,6 +66,8 @@ class Stack:
     def _attend(
         self, entry: Block, columns: Columns, out_name: str, attention: Attention, index: int, tap: LogitTap | None
     ) -> Block:
-        out, layer = self.wire(out_name, self._width, self._width), attention.layer(index, self._logit_scale)
+        out = self.wire(out_name, self._width, self._width)
+        layer = attention.layer(index, self._logit_scale)
         attending = attention.steps(layer, attention.plan(), out.input, self._rows.count, tap=tap)
-        return Block([*entry.steps, self.place(entry.branch, columns, attention, index), *attending, out.launch], out)
+        placing = self.place(entry.branch, columns, attention, index)
+        return Block([*entry.steps, placing, *attending, out.launch], out)

@@ -29,9 +29,11 @@ class Vocabulary:
         settings = pack.manifest.config | pack.manifest.generation_config
         language_ids = range(self.start + 1, self.tasks["translate"])
         is_multilingual = settings.get("is_multilingual", size != _ENGLISH_ONLY_SIZE)
-        self.languages: dict[str, int] = {
-            self._tokenizer.token_bytes(at).decode()[2:-2]: at for at in language_ids if is_multilingual
-        }
+        self.languages: dict[str, int] = {}  # each code's token; none in an English-only model
+        if is_multilingual:
+            for token in language_ids:
+                spelling = self._tokenizer.token_bytes(token).decode()
+                self.languages[spelling.removeprefix("<|").removesuffix("|>")] = token
         symbols = [token for token in settings.get("suppress_tokens") or [] if token in range(size)]
         special = [self.start, *self.tasks.values(), self.previous, self._id("startoflm"), self.no_speech]
         self.suppressed = sorted({*symbols, *special})
@@ -42,6 +44,9 @@ class Vocabulary:
             return self._tokenizer.encode_literally(text)
         except InputError as error:
             raise InputError(f"prompt: {error}") from None
+
+    def is_timestamp(self, token: int) -> bool:
+        return token >= self.first_timestamp
 
     def text_tokens(self, tokens: Iterable[int]) -> list[int]:
         return [token for token in tokens if token < self.end]
@@ -58,6 +63,7 @@ class Vocabulary:
         return code
 
     def opening(self, language: str, task: str) -> list[int]:
+        """The tokens that tell the model what to do with a window."""
         return [self.start, self.languages[language], self.tasks[task]] if self.languages else [self.start]
 
     def _id(self, *names: str) -> int:

@@ -4,24 +4,24 @@ import statistics
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from npu_forward.runtime.models.whisper.aligner import Alignment
 from npu_forward.runtime.models.whisper.vocabulary import Vocabulary
 from npu_forward.runtime.speech.transcript import Segment, Word
 
-# Words are looked for in these as substrings, so a lone space, stripped, counts as an opening mark.
+# As in openai-whisper, a word is looked for in these as a substring. So a blank word counts as an opening mark.
 _SENTENCE_ENDS = ".。!！?？"  # noqa: RUF001
 _OPENING_MARKS = "\"'“¿([{-"
 _CLOSING_MARKS = "\"'.。,，!！?？:：”)]}、"  # noqa: RUF001
-_LONGEST_TYPICAL = 0.7  # seconds
+_LONGEST_TYPICAL = 0.7  # seconds; a window's typical word lasts its words' median, but no longer than this
 _OVERHANG = 0.5  # seconds by which an edge word may stick out of its segment
 
 
 @dataclass
 class _Piece:
     word: Word
-    tokens: int
+    tokens: int  # how many spell it
 
 
 def split_words(tokens: Sequence[int], decode: Callable[[Sequence[int]], str], spaced: bool) -> list[tuple[str, int]]:
@@ -30,27 +30,32 @@ def split_words(tokens: Sequence[int], decode: Callable[[Sequence[int]], str], s
     first = 0
     for end in range(1, len(tokens) + 1):
         run = decode(tokens[first:end])
-        if run.endswith("\ufffd") and run + decode(tokens[end:]) != decode(tokens[first:]):
-            continue  # the next token has more of this character
-        if not (spaced and words) or run.startswith(" ") or run.strip() in string.punctuation:
+        ends_inside_character = run.endswith("\ufffd") and run + decode(tokens[end:]) != decode(tokens[first:])
+        if ends_inside_character:
+            continue
+        starts_word = not words or not spaced or run.startswith(" ") or run.strip() in string.punctuation
+        if starts_word:
             words.append((run, end - first))
         else:
-            words[-1] = (words[-1][0] + run, words[-1][1] + end - first)
+            text, count = words[-1]
+            words[-1] = (text + run, count + end - first)
         first = end
     return words
 
 
 def _timed_pieces(alignment: Alignment, vocabulary: Vocabulary, spaced: bool) -> list[_Piece]:
-    words = split_words(alignment.tokens, vocabulary.decode, spaced)
-    times, edges = alignment.times, pairwise(accumulate((tokens for _, tokens in words), initial=0))
-    return [
-        _Piece(Word(text, times[first], times[end], statistics.fmean(alignment.probabilities[first:end])), tokens)
-        for (text, tokens), (first, end) in zip(words, edges, strict=True)
-    ]
+    pieces = []
+    first = 0
+    for text, tokens in split_words(alignment.tokens, vocabulary.decode, spaced):
+        end = first + tokens
+        probability = statistics.fmean(alignment.probabilities[first:end])
+        pieces.append(_Piece(Word(text, alignment.times[first], alignment.times[end], probability), tokens))
+        first = end
+    return pieces
 
 
 def _trim_around_sentence_ends(words: Sequence[Word], longest: float) -> None:
-    """The path gives a pause to the mark before it or to the word after it."""
+    """Alignment counts a pause between sentences as part of the mark before it or of the word after it. Cut it out."""
     for previous, word in pairwise(words):
         if word.end - word.start > longest:
             if word.word in _SENTENCE_ENDS:
@@ -80,21 +85,28 @@ def _join_marks(pieces: Sequence[_Piece]) -> list[_Piece]:
 
 
 def _trim_after_pause(words: Sequence[Word], typical: float, last_speech: float) -> None:
-    first, second, longest = words[0], words[min(1, len(words) - 1)], 2 * typical
+    """A segment's first word or two may have been stretched back over a pause. Cut them to a plausible length."""
+    first = words[0]
+    second = words[1] if len(words) > 1 else first
+    longest = 2 * typical
+    follows_pause = first.end - last_speech > 2 * longest
     is_stretched = first.end - first.start > longest or second.end - first.start > 2 * longest
-    if first.end - last_speech > 2 * longest and is_stretched:
+    if follows_pause and is_stretched:
         if second is not first and second.end - second.start > longest:
             first.end = second.start = max(second.end / 2, second.end - longest)
         first.start = max(0, first.end - longest)
 
 
 def _agree_on_edges(segment: Segment, typical: float) -> None:
+    """A segment takes its edges from its words, unless a word sticks far out of it. Then the word is cut."""
     first, last = segment.words[0], segment.words[-1]
-    if first.start < segment.start - _OVERHANG and segment.start < first.end:
+    first_sticks_out = first.start < segment.start - _OVERHANG and segment.start < first.end
+    if first_sticks_out:
         first.start = max(0, min(first.end - typical, segment.start))
     else:
         segment.start = first.start
-    if last.start < segment.end and segment.end + _OVERHANG < last.end:
+    last_sticks_out = last.start < segment.end and segment.end + _OVERHANG < last.end
+    if last_sticks_out:
         last.end = max(last.start + typical, segment.end)
     else:
         segment.end = last.end

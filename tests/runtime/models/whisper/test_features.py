@@ -63,6 +63,47 @@ def test_only_nothing_and_dither_count_as_silent(samples, is_silent):
         assert spectrogram.is_silent(0) == is_silent
 
 
+def noise(seconds, level=0.003):
+    return np.random.default_rng(0).normal(0, level, round(seconds * 16_000))
+
+
+def syllables(seconds):
+    """Loud and soft by turns, as speech is."""
+    is_loud = np.arange(round(seconds * 16_000)) % 8000 < 4000
+    return chirp(seconds) * np.where(is_loud, 1, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("before", "start"),
+    [
+        ([np.zeros(128_000)], 7.75),
+        ([noise(8)], 7.75),
+        ([np.zeros(3200), noise(7.8)], 7.75),
+        ([np.zeros(32_000), noise(6)], 7.75),
+        ([noise(2), noise(0.02, level=0.3), noise(5.98)], 7.75),
+        ([noise(0.5)], 0),
+        ([syllables(8) / 10], 0),
+        ([np.zeros(3200), syllables(7.8) / 10], 0),
+        ([np.zeros(32_000), syllables(6) / 10], 1.75),
+    ],
+    ids=[
+        "silence",
+        "noise",
+        "a moment of silence, then noise",
+        "silence, then noise",
+        "noise with a click",
+        "a short pause",
+        "a quieter voice",
+        "a moment of silence, then a quieter voice",
+        "silence, then a quieter voice",
+    ],
+)
+def test_a_long_pause_before_a_voice_is_skipped_and_nothing_else(before, start):
+    with Spectrogram(80) as spectrogram:
+        spectrogram.fill(read_audio(np.concatenate([*before, syllables(2)])))
+        assert spectrogram.after_pause(0, 3000) / 100 == pytest.approx(start, abs=0.1)
+
+
 @pytest.mark.slow
 def test_an_hour_takes_bounded_memory_and_keeps_its_last_window():
     piece = chirp(5)
