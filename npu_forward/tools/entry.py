@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from importlib import import_module
 
+from npu_forward.tools.imports import lasting_imports
 from npu_forward.tools.interrupts import exit_at_once_on_interrupt
 
 
 def _command(module: str) -> Callable[[], None]:
     def main() -> None:
         exit_at_once_on_interrupt()
-        import_module(f"{__package__}.{module}").main()
+        with lasting_imports():
+            command = import_module(f"{__package__}.{module}")
+        command.main()
 
     return main
 

@@ -12,6 +12,7 @@ from npu_forward.errors import InputError
 from npu_forward.log import logger
 from npu_forward.runtime.options import GenerationOptions
 from npu_forward.tools.command import Loading, LogFormat, ModelName, given, new_app, run_app
+from npu_forward.tools.imports import lasting_imports
 from npu_forward.tools.prompt_input import read_prompt, read_schema
 
 if TYPE_CHECKING:
@@ -75,7 +76,8 @@ def run(
     options = given(generation) | {"stop": stop, "schema": read_schema(schema) if schema else None}
     request = read_prompt(prompt, raw, system, ids)
     started = time.perf_counter()
-    from npu_forward.runtime.engine import Engine
+    with lasting_imports():
+        from npu_forward.runtime.engine import Engine
 
     with Engine.load(model, **given(loading)) as engine:
         load_ms = (time.perf_counter() - started) * 1e3

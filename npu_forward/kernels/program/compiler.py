@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, cast
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba import types
@@ -25,13 +26,15 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
 
 from npu_forward.kernels.program.buffers import ceil_div, round_up
-from npu_forward.kernels.program.code_cache import CodeFile
+from npu_forward.kernels.program.code_cache import EntryPoint, MachineCode, keep_code, read_code
+from npu_forward.log import logger
 from npu_forward.settings import read_settings
 
 type Pointer = Any  # a NumPy array where it is bound, the address of its first element in a kernel
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, no allocation, and never fastmath
 
+# These two stay plain Python functions, and become callable from kernels as well.
 for _helper in (ceil_div, round_up):
     register_jitable(forceinline=True, **_OPTIONS)(_helper)
 
@@ -43,7 +46,11 @@ def compiled[Function: Callable[..., Any]](function: Function) -> Function:
 
 
 def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
-    """A Numba intrinsic that sees constant arguments as literals."""
+    """Mark a Numba intrinsic: an operation that kernels call, written as the LLVM code that it stands for.
+
+    `typer` gets the types of the arguments, with constants as literals. It returns the signature, spelled
+    `result_type(*argument_types)`, and the function that emits the code. None refuses these types.
+    """
     return cast(Callable[..., Any], intrinsic(prefer_literal=True)(typer))
 
 
@@ -57,7 +64,8 @@ def flatten(value: Any, words: list[int]) -> Hashable:
     if isinstance(value, tuple):
         return (type(value), *[flatten(member, words) for member in value])
     if isinstance(value, float | np.floating):
-        words.append(struct.unpack("q", struct.pack("d", value))[0])
+        [bits] = struct.unpack("q", struct.pack("d", value))
+        words.append(bits)
         return "float32"
     if value is None:
         return "none"
@@ -66,6 +74,7 @@ def flatten(value: Any, words: list[int]) -> Hashable:
 
 
 def _numba_type(description: Any) -> Any:
+    """The type that a description from `flatten` stands for."""
     if isinstance(description, np.dtype):
         return types.CPointer(numba.from_dtype(description))
     if isinstance(description, str):
@@ -96,7 +105,10 @@ def _unflattener(arguments_type: Any) -> Callable[..., Any]:
 
         return take(arguments_type)
 
-    return primitive(lambda _typing, words: (arguments_type(words), generate))
+    def unflatten_words(_typing: Any, words: Any) -> Any:
+        return arguments_type(words), generate
+
+    return primitive(unflatten_words)
 
 
 @functools.cache
@@ -106,17 +118,22 @@ def _source(module: str) -> str:
 
 @functools.cache
 def _sources_digest(module: str) -> str:
-    """Digest of a module and every kernel module below it. Numba's own stamp covers one file only."""
+    """The digest of a module and of every kernel module that it imports, directly or not."""
     modules = [module]
-    for importer in modules:
+    for importer in modules:  # the list grows as imports are found
         imported = re.findall(r"^from (npu_forward\.kernels[\w.]*) import", _source(importer), re.MULTILINE)
-        modules += [name for name in dict.fromkeys(imported) if name in sys.modules and name not in modules]
+        for name in imported:
+            if name in sys.modules and name not in modules:
+                modules.append(name)
     return hashlib.sha256("".join(map(_source, modules)).encode()).hexdigest()
 
 
 @functools.cache
 def _target() -> Hashable:
-    """All that machine code depends on, apart from its source."""
+    """All that machine code depends on, apart from its source.
+
+    Creating Numba's target context also tells LLVM where Numba's runtime functions are, which loaded code may call.
+    """
     return sys.implementation.cache_tag, numba.__version__, cpu_target.target_context.codegen().magic_tuple()
 
 
@@ -127,7 +144,8 @@ os.register_at_fork(
     after_in_child=global_compiler_lock.release,
 )
 
-kernel: Any  # the two globals of `_entry`, which each compiled copy of it gets its own values for
+# The two globals of `_entry`. Each compiled copy of it gets its own values for them.
+kernel: Any
 unflatten: Any
 
 
@@ -136,16 +154,38 @@ def _entry(task: int, scratch: Pointer, words: Pointer) -> None:
 
 
 @functools.cache
-def entry_point(function: Any, description: Hashable) -> Any:
+def _prepare_to_compile() -> None:
+    # Loops in kernels are already as wide as they should be. LLVM would unroll them again at each level of inlining.
+    llvm.set_option("npu-forward", "--unroll-runtime=false")
+    llvm.set_option("npu-forward", "--unroll-allow-partial=false")
+    logger().info("compiling kernels for this CPU; this happens once and takes up to a minute")
+
+
+def _compile(function: Any, description: Hashable, name: str) -> MachineCode:
+    _prepare_to_compile()
+    entry_globals = {"__name__": __name__, "kernel": function, "unflatten": _unflattener(_numba_type(description))}
+    entry = FunctionType(_entry.__code__, entry_globals, name)
+    entry.__qualname__ = name
+    arguments = types.int64, types.CPointer(types.float32), types.CPointer(types.int64)
+    callback = CFunc(entry, (arguments, types.void), locals={}, options=dict(_OPTIONS))
+    callback.compile()
+    return MachineCode(callback.native_name, callback._library._get_compiled_object())
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    return Path(numba.config.CACHE_DIR or read_settings().home / "compiled")
+
+
+@functools.cache
+def entry_point(function: Any, description: Hashable) -> EntryPoint:
     """The C function `(task, scratch, words)` that calls a kernel on arguments of this description."""
     identity = _sources_digest(function.__module__), description, _target()
     name = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
-    namespace = {"kernel": function, "unflatten": _unflattener(_numba_type(description))}
-    entry = FunctionType(_entry.__code__, {"__name__": __name__, **namespace}, name)
-    entry.__qualname__ = name  # cached objects share one symbol table
-    arguments = types.int64, types.CPointer(types.float32), types.CPointer(types.int64)
-    folder = Path(numba.config.CACHE_DIR or read_settings().home / "compiled")
-    callback = CFunc(entry, (arguments, types.void), locals={}, options=dict(_OPTIONS))
-    callback._cache = CodeFile(folder / f"{name}.code")
-    callback.compile()
-    return callback
+    path = _cache_folder() / f"{name}.code"
+    with global_compiler_lock:
+        code = read_code(path)
+        if code is None:
+            code = _compile(function, description, name)
+            keep_code(path, code)
+        return EntryPoint(code)
