@@ -41,7 +41,9 @@ def random_tokens(length, heads=4, kv_heads=2, size=64, seed=0):
 class Rig:
     """One layer of attention, on shuffled pages that start out full of NaN."""
 
-    def __init__(self, team, like, *, window=0, sinks=None, cache_format=None, sparse=None, tap=None, pages=80):
+    def __init__(
+        self, team, like, *, window=0, sinks=None, cache_format=None, sparse=None, tap=None, pages=80, threads=1
+    ):
         self.team, self.window, self.tap, self._sinks = team, window, tap, sinks
         (_, heads, size), kv_heads = like.queries.shape, like.keys.shape[1]
         self.shape = shape = HeadShape.of(heads, kv_heads, size)
@@ -49,7 +51,7 @@ class Rig:
         self.pool, self.open_pool = _dirty_pool(shape, pages, self.format), _dirty_pool(shape, 32, None)
         sealed = self.format and Sealed(self.format, self.pool.memory)
         plain = self.open_pool if sealed else self.pool
-        self.attention = Attention(shape, plain.memory, 1, MAX_ROWS, sealed, sparse)
+        self.attention = Attention(shape, plain.memory, 1, MAX_ROWS, sealed, sparse, threads)
         self._layer, self._plan = self.attention.layer(0, size**-0.5), self.attention.plan(window)
         self._inputs = np.zeros((MAX_ROWS, heads + 2 * kv_heads, size), np.float32)
         width, self._rows = round_up(heads * size, 64), count()

@@ -1,10 +1,12 @@
-"""The attention kernel. A task is one item of the plan for one KV head; `finish_row` then joins the items."""
+"""The attention kernel, as three steps.
+
+`attend` runs each item of the plan for each KV head. `join_pieces` joins the states of rows that were spread over
+several items. `finish_row` turns a row's states into the input of the output projection.
+"""
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from npu_forward.kernels.attention.pages import SEGMENT, SEGMENT_BLOCKS, HeadShape, Layer
+from npu_forward.kernels.attention.pages import SEGMENT, SEGMENT_BLOCKS, HeadShape, Layer, query_index
 from npu_forward.kernels.attention.plan import (
     ITEM,
     ITEM_ROW,
@@ -17,7 +19,9 @@ from npu_forward.kernels.attention.plan import (
 from npu_forward.kernels.attention.softmax import (
     add_segment,
     clear_states,
+    final_totals,
     join_states,
+    row_state,
     save_states,
     scale_logits,
     seen_by,
@@ -57,17 +61,17 @@ class Queries(NamedTuple):
     codes: Pointer  # int16 (length, padded size)
     scales: Pointer
     length: int
-    # For a tap: the first one's row and head, and the slot that `Work` counts from.
-    row: int
-    head: int
-    origin: int
+    row: int  # of the first query
+    head: int  # of the first query
+    origin: int  # the slot that the task's `Work` counts from
 
 
 @compiled
 def queries_of(layer: Layer, kv_head: int, row: int, rows: int, origin: int) -> Queries:
     shape = layer.shape
-    index = kv_head * layer.rows.capacity + row * shape.group
-    codes, scales = layer.rows.queries + index * shape.padded_size, layer.rows.query_scales + index
+    index = query_index(layer, kv_head, row, 0)
+    codes = layer.rows.queries + index * shape.padded_size
+    scales = layer.rows.query_scales + index
     return Queries(codes, scales, rows * shape.group, row, kv_head * shape.group, origin)
 
 
@@ -76,12 +80,14 @@ def _show_logits(tap: LogitTap, work: Work, tile: QueryTile, queries: Queries, g
     for at in range(tile.queries):
         offset, member = divmod(tile.query + at, group)
         place = tap.places[queries.head + member]
-        if place >= 0:
-            target = tap.logits + ((queries.row + offset) * tap.heads + place) * tap.slots + queries.origin + tile.start
-            first, end = seen_by(work, tile, at)
-            end = min(end, SEGMENT)
-            for slot in range(max(first, 0), end, LANES):
-                store_first(target + slot, load(work.logits + at * SEGMENT + slot), end - slot)
+        if place < 0:
+            continue
+        line = (queries.row + offset) * tap.heads + place
+        target = tap.logits + line * tap.slots + queries.origin + tile.start
+        first, end = seen_by(work, tile, at)
+        end = min(end, SEGMENT)
+        for slot in range(max(first, 0), end, LANES):
+            store_first(target + slot, load(work.logits + at * SEGMENT + slot), end - slot)
 
 
 @compiled
@@ -94,7 +100,8 @@ def sweep(work: Work, queries: Queries, segments: int, shape: HeadShape, sealed:
         while query < queries.length:
             tile = next_tile(work, shape, sealed, query, queries.length, start, pace)
             query += tile.queries
-            if tile.first < tile.end:
+            sees_segment = tile.first < tile.end
+            if sees_segment:
                 multiply_keys(work, tile, queries.codes, shape, sealed)
                 peaks = scale_logits(work, tile, queries.scales)
                 if tap is not None:
@@ -106,6 +113,7 @@ def sweep(work: Work, queries: Queries, segments: int, shape: HeadShape, sealed:
 
 @compiled
 def _list_item(target: Pointer, layer: Layer, plan: WorkList, sealed: Any, task: int, segments: int) -> None:
+    """Write the addresses of the blocks in the first `segments` segments of a task."""
     index, kv_head = divmod(task, layer.shape.kv_heads)
     item = plan.items + index * ITEM
     first = item[ITEM_SEGMENT] * SEGMENT_BLOCKS
@@ -115,27 +123,40 @@ def _list_item(target: Pointer, layer: Layer, plan: WorkList, sealed: Any, task:
 
 @compiled
 def attend(task: int, scratch: Pointer, layer: Layer, plan: WorkList, sealed: Any, tap: Any) -> None:
-    """Tasks go by item first, so that a row stays with the thread that the steps around this one give it to."""
+    """One item for one KV head.
+
+    An item's tasks are consecutive, so that a row stays with the thread that has it in the steps before and after.
+    """
     shape, work = layer.shape, carve(scratch, layer.shape)
     index, kv_head = divmod(task, shape.kv_heads)
     item = plan.items + index * ITEM
-    row, rows, segments, origin = item[ITEM_ROW], item[ITEM_ROWS], item[ITEM_SEGMENTS], item[ITEM_SEGMENT] * SEGMENT
+    row, rows = item[ITEM_ROW], item[ITEM_ROWS]
+    origin, segments = item[ITEM_SEGMENT] * SEGMENT, item[ITEM_SEGMENTS]
     _list_item(work.blocks, layer, plan, sealed, task, segments)
-    following = min(task + 1, plan.item_count[0] * shape.kv_heads - 1)  # most likely this thread's too
-    _list_item(work.blocks + segments * SEGMENT_BLOCKS, layer, plan, sealed, following, 1)
+    # This thread will most likely run the next task too, so it prefetches that one's first segment.
+    next_task = min(task + 1, plan.item_count[0] * shape.kv_heads - 1)
+    _list_item(work.blocks + segments * SEGMENT_BLOCKS, layer, plan, sealed, next_task, 1)
     list_queries(work, layer, sealed, kv_head, row, rows, shape.group, plan.window, origin)
     sweep(work, queries_of(layer, kv_head, row, rows, origin), segments, shape, sealed, tap)
     save_states(work, plan, shape, item[ITEM_STATE], rows, kv_head * shape.group, shape.group)
 
 
 @compiled
+def join_pieces(task: int, _scratch: Pointer, shape: HeadShape, plan: WorkList) -> None:
+    """One head of one row that has several pieces. Deep in a sequence, a whole row is too much for one thread."""
+    index, head = divmod(task, shape.kv_heads * shape.group)
+    join_states(plan, shape, plan.pieced_rows[index], head)
+
+
+@compiled
 def finish_row(result: int, scratch: Pointer, shape: HeadShape, plan: WorkList, sinks: Pointer, target: Input) -> None:
-    """Join a result's states, and hand its heads to the output projection."""
-    store(scratch + (target.rotation.width - PANEL), full_wide(0.0, PANEL))
-    state = scratch + target.rotation.width
+    """Divide each head's sum by its denominator, and hand the heads to the output projection."""
+    last_panel = scratch + (target.rotation.width - PANEL)
+    store(last_panel, full_wide(0.0, PANEL))  # the heads may end before the padded width does
     for head in range(shape.kv_heads * shape.group):
-        join_states(state, plan, shape, plan.origins[result], head, sinks)
-        inverse = np.float32(1) / state[shape.padded_size + 1]
+        state = row_state(plan, shape, plan.origins[result], head)
+        _, denominator, factor = final_totals(state, shape, head, sinks)
+        inverse = 1.0 / denominator
         for at in range(0, shape.size, LANES):
-            store_first(scratch + head * shape.size + at, load(state + at) * inverse, shape.size - at)
+            store_first(scratch + head * shape.size + at, load(state + at) * factor * inverse, shape.size - at)
     write_input(target, result, scratch)

@@ -19,12 +19,15 @@ from npu_forward.kernels.program.buffers import round_up
 from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.memory import address_of, pointer_to
 
-BLOCK = 32
-MAX_HEAD_SIZE, MAX_GROUP = 512, 128  # a thread's scratch holds the work of this many queries of this size
-CHANNELS = 32
-PAIRS, ROW = 16, 64
+BLOCK = 32  # slots in a page
+# A thread's scratch has room for the work of `MAX_GROUP` queries of `MAX_HEAD_SIZE` channels.
+MAX_HEAD_SIZE = 512
+MAX_GROUP = 128
+CHANNELS = 32  # of a head, in one square
+PAIRS = 16  # rows of a square
+ROW = 64  # codes in a row of a square
 SQUARE = PAIRS * ROW
-SCALE_BYTES = 2 * BLOCK * 4
+SCALE_BYTES = 2 * BLOCK * 4  # a float32 for each key and each value
 KEY_SIDE, VALUE_SIDE = range(2)
 SEGMENT = 256  # slots under one softmax. Segments start at slot 0 and are merged in order, for any chunking.
 SEGMENT_BLOCKS = SEGMENT // BLOCK
@@ -44,7 +47,8 @@ class HeadShape(NamedTuple):
     @classmethod
     def of(cls, heads: int, kv_heads: int, size: int) -> "HeadShape":
         padded_size = round_up(size, CHANNELS)
-        return cls(kv_heads, heads // kv_heads, size, padded_size, SCALE_BYTES + 2 * BLOCK * padded_size * 2)
+        side_bytes = BLOCK * padded_size * 2  # of the keys or the values, as int16
+        return cls(kv_heads, heads // kv_heads, size, padded_size, head_bytes=SCALE_BYTES + 2 * side_bytes)
 
     @property
     def page_bytes(self) -> int:
@@ -58,14 +62,16 @@ class Rows(NamedTuple):
     span_of: Pointer  # int64 (rows,)
     queries: Pointer  # int16 (kv_heads, capacity, padded_size), at index row * group + head within the group
     query_scales: Pointer  # float32 (kv_heads, capacity)
-    capacity: int
+    capacity: int  # queries of one KV head
 
 
 class Layer(NamedTuple):
+    """One layer's view of the pass and of the cache."""
+
     shape: HeadShape
     rows: Rows
     pool: Pointer  # uint8 (pages, page bytes), at 16 bits
-    column: int  # this layer's, in the block tables
+    column: int  # of the block tables, which have one for each layer
     layers: int
     logit_scale: float  # on q . k, times log2(e): logits are kept in base 2
 
@@ -82,8 +88,14 @@ def slot_of(span: Pointer, row: int) -> int:
 
 
 @compiled
+def query_index(layer: Layer, kv_head: int, row: int, member: int) -> int:
+    """Where a query lies in `Rows.queries`. `member` is its head's position in the KV head's group."""
+    return kv_head * layer.rows.capacity + row * layer.shape.group + member
+
+
+@compiled
 def head_index(layer: Layer, table: int, block: int, kv_head: int) -> int:
-    """Where a head's block lies in the pool that the table at this address points into, counted in such blocks."""
+    """The position of a head's block in its pool, counted in heads' blocks. `table` is a block table's address."""
     page: int = pointer_to(np.int32, table)[block * layer.layers + layer.column]
     return page * layer.shape.kv_heads + kv_head
 
@@ -97,9 +109,11 @@ def plain_block(layer: Layer, span: Pointer, block: int, kv_head: int) -> int:
 
 @compiled
 def scales_of(block: int, side: int) -> Pointer:
+    """The key or value scales of the block at this address, which may be sealed."""
     return pointer_to(np.float32, block) + side * BLOCK
 
 
 @compiled
 def codes_of(block: int, side: int, shape: HeadShape) -> Pointer:
+    """The key or value codes of the 16-bit block at this address."""
     return pointer_to(np.int16, block + SCALE_BYTES) + side * BLOCK * shape.padded_size

@@ -32,6 +32,7 @@ from npu_forward.kernels.attention.pages import (
     slot_of,
     span_of,
 )
+from npu_forward.kernels.program.buffers import ceil_div
 from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import convert, full_wide, lane_max, maximum, minimum, reinterpret, round_to
 from npu_forward.kernels.vector.memory import address_of, load_wide, pointer_to, store
@@ -40,19 +41,28 @@ from npu_forward.kernels.vector.types import Vector
 
 _RANGES = 32  # steps in a group
 _SYMMETRIC_PEAK = 127
-_BOTH_SCALES = 2 * BLOCK
+_BOTH_SCALES = 2 * BLOCK  # a block's key scales and value scales, which lie together
+_NIBBLE_ROW = ROW // 2  # bytes in a row of 4-bit codes
 
 
 class Packing(NamedTuple):
-    """Of the keys or the values. A switch is 1 or None, so that each format gets code without the others'."""
+    """How a sealed block holds its keys, or its values.
+
+    The first three fields are switches, 1 or None. None is a type of its own to Numba, so each format is compiled
+    without the code of the others.
+    """
 
     nibbles: int | None
     symmetric: int | None
-    by_column: int | None  # a range serves one pair of lanes in every row, not one lane of each pair in one row
-    group_squares: int
-    group_bytes: int
-    ranges: int  # offsets in a head's block
-    codes: int
+    by_column: int | None  # set: a range serves a pair of lanes in every row. None: the even or odd lanes of one row.
+    group_squares: int  # squares that share their ranges
+    group_bytes: int  # of one group's ranges
+    ranges: int  # the offset of the ranges in a head's block, in bytes
+    codes: int  # and that of the codes
+
+
+def _switch(is_on: bool) -> int | None:
+    return 1 if is_on else None
 
 
 class SealedFormat(NamedTuple):
@@ -63,14 +73,27 @@ class SealedFormat(NamedTuple):
     @classmethod
     def of(cls, shape: HeadShape, bits: int, symmetric: bool, keys_by_channel: bool, group: int) -> "SealedFormat":
         """`group` channels of a token share a range: a multiple of `CHANNELS` that divides the head, or 0 for all."""
-        sides, end, squares = [], SCALE_BYTES, shape.padded_size // CHANNELS
-        for channels, by_column in (CHANNELS if keys_by_channel else group, not keys_by_channel), (group, False):
-            group_squares, group_bytes = channels // CHANNELS or squares, _RANGES * (2 if symmetric else 4)
-            codes = end + squares // group_squares * group_bytes
-            switches = (1 if switch else None for switch in (bits == 4, symmetric, by_column))
-            sides.append(Packing._make((*switches, group_squares, group_bytes, end, codes)))
-            end = codes + squares * SQUARE * bits // 8
-        return cls(sides[0], sides[1], end)
+        squares = shape.padded_size // CHANNELS
+        code_bytes = squares * SQUARE * bits // 8
+        step_bytes = _RANGES * 2
+        group_bytes = step_bytes if symmetric else 2 * step_bytes
+
+        def packing(offset: int, group_channels: int, by_column: bool) -> Packing:
+            group_squares = group_channels // CHANNELS if group_channels else squares
+            return Packing(
+                nibbles=_switch(bits == 4),
+                symmetric=_switch(symmetric),
+                by_column=_switch(by_column),
+                group_squares=group_squares,
+                group_bytes=group_bytes,
+                ranges=offset,
+                codes=offset + squares // group_squares * group_bytes,
+            )
+
+        # Keys are transposed, so a column of theirs is a token.
+        keys = packing(SCALE_BYTES, CHANNELS if keys_by_channel else group, by_column=not keys_by_channel)
+        values = packing(keys.codes + code_bytes, group, by_column=False)
+        return cls(keys, values, head_bytes=values.codes + code_bytes)
 
 
 class Sealed(NamedTuple):
@@ -90,7 +113,8 @@ def _spread(ranges: Pointer, row: int, packing: Packing) -> Vector:
     """The steps, or the lows, of each lane of a row."""
     if packing.by_column is not None:
         return doubled(load_wide(ranges, _RANGES))
-    return reinterpret(np.int16, repeated(load_wide(pointer_to(np.int32, ranges) + row, 1), _RANGES))
+    even_and_odd = load_wide(pointer_to(np.int32, ranges) + row, 1)  # the row's two int16, as one lane
+    return reinterpret(np.int16, repeated(even_and_odd, _RANGES))
 
 
 @compiled
@@ -106,21 +130,23 @@ def square_of(block: int, side: int, index: int, shape: HeadShape, packing: Any)
     """The addresses of a square's codes and ranges. `packing` is None for a block at 16 bits."""
     if packing is None:
         return address_of(codes_of(block, side, shape) + index * SQUARE), 0
-    codes = block + packing.codes + index * (SQUARE if packing.nibbles is None else SQUARE // 2)
-    return codes, block + packing.ranges + index // packing.group_squares * packing.group_bytes
+    square_bytes = SQUARE if packing.nibbles is None else SQUARE // 2
+    group = index // packing.group_squares
+    return block + packing.codes + index * square_bytes, block + packing.ranges + group * packing.group_bytes
 
 
 @compiled
 def read_row(square: tuple[int, int], row: int, packing: Any) -> Vector:
-    """`ROW` int16 codes, in any format."""
+    """One row of a square as `ROW` int16 codes, whatever its format."""
+    codes, ranges = square
     if packing is None:
-        return load_wide(pointer_to(np.int16, square[0]) + row * ROW, ROW)
+        return load_wide(pointer_to(np.int16, codes) + row * ROW, ROW)
     if packing.nibbles is None:
-        small = convert(np.int16, load_wide(pointer_to(np.uint8, square[0]) + row * ROW, ROW))
+        small = convert(np.int16, load_wide(pointer_to(np.uint8, codes) + row * ROW, ROW))
     else:
-        both = convert(np.int16, load_wide(pointer_to(np.uint8, square[0]) + row * _RANGES, _RANGES))
+        both = convert(np.int16, load_wide(pointer_to(np.uint8, codes) + row * _NIBBLE_ROW, _NIBBLE_ROW))
         small = joined(both >> 4, both & 15)
-    steps, lows = _steps_and_lows(pointer_to(np.int16, square[1]), row, packing)
+    steps, lows = _steps_and_lows(pointer_to(np.int16, ranges), row, packing)
     return small * steps + lows
 
 
@@ -144,27 +170,39 @@ def _find_extremes(source: Pointer, packing: Packing, highs: Pointer, depths: Po
 
 
 @compiled
+def _write_ranges(source: Pointer, ranges: Pointer, packing: Packing, scratch: Pointer) -> None:
+    """Choose the steps and lows that cover the codes of the group at `source`."""
+    highs, depths = scratch, scratch + _RANGES
+    _find_extremes(source, packing, highs, depths)
+    largest_code = 255 if packing.nibbles is None else 15
+    for at in range(_RANGES):
+        high, depth = int(highs[at]), int(depths[at])
+        if packing.symmetric is None:
+            step = ceil_div(high + depth, largest_code)
+            ranges[_RANGES + at] = -depth
+        else:
+            step = ceil_div(max(high, depth), _SYMMETRIC_PEAK)
+        ranges[at] = max(step, 1)
+
+
+@compiled
 def _pack(source: Pointer, block: int, shape: HeadShape, packing: Packing, scratch: Pointer) -> None:
-    levels = 255 if packing.nibbles is None else 15
+    """Write the 16-bit keys or values at `source` into a sealed block."""
     for index in range(shape.padded_size // CHANNELS):
-        square = square_of(block, 0, index, shape, packing)
-        codes, ranges = pointer_to(np.uint8, square[0]), pointer_to(np.int16, square[1])
-        if index % packing.group_squares == 0:
-            _find_extremes(source + index * SQUARE, packing, scratch, scratch + _RANGES)
-            for at in range(_RANGES):
-                high, depth = int(scratch[at]), int(scratch[_RANGES + at])
-                if packing.symmetric is None:
-                    ranges[at], ranges[_RANGES + at] = max(-(-(high + depth) // levels), 1), -depth
-                else:
-                    ranges[at] = max(-(-max(high, depth) // _SYMMETRIC_PEAK), 1)
+        square = source + index * SQUARE
+        codes_address, ranges_address = square_of(block, 0, index, shape, packing)  # the packing says which side
+        codes, ranges = pointer_to(np.uint8, codes_address), pointer_to(np.int16, ranges_address)
+        starts_group = index % packing.group_squares == 0
+        if starts_group:
+            _write_ranges(square, ranges, packing, scratch)
         for row in range(PAIRS):
             steps, lows = _steps_and_lows(ranges, row, packing)
-            above = convert(np.float32, load_wide(source + index * SQUARE + row * ROW, ROW)) - convert(np.float32, lows)
-            small = round_to(np.uint8, above / convert(np.float32, steps))
+            above_low = convert(np.float32, load_wide(square + row * ROW, ROW)) - convert(np.float32, lows)
+            small = round_to(np.uint8, above_low / convert(np.float32, steps))
             if packing.nibbles is None:
                 store(codes + row * ROW, small)
             else:
-                store(codes + row * _RANGES, lower_half(small) << 4 | upper_half(small))
+                store(codes + row * _NIBBLE_ROW, lower_half(small) << 4 | upper_half(small))
 
 
 @compiled
@@ -179,17 +217,20 @@ def _share_one_scale(keys: Pointer, scales: Pointer, shape: HeadShape, rescaled:
 
 
 @compiled
-def seal(row: int, scratch: Pointer, layer: Layer, sealed: Sealed) -> None:
-    """Seal the block that this row fills, if it fills one."""
+def seal(task: int, scratch: Pointer, layer: Layer, sealed: Sealed) -> None:
+    """One KV head of one row. Seals the block that the row fills, if it fills one."""
+    row, kv_head = divmod(task, layer.shape.kv_heads)
     shape, span = layer.shape, span_of(layer, row)
     index, slot = divmod(slot_of(span, row), BLOCK)
-    for kv_head in range(shape.kv_heads if slot == BLOCK - 1 else 0):
-        plain, block = plain_block(layer, span, index, kv_head), sealed_block(layer, sealed, span, index, kv_head)
-        store(scales_of(block, KEY_SIDE), load_wide(scales_of(plain, KEY_SIDE), _BOTH_SCALES))
-        keys = codes_of(plain, KEY_SIDE, shape)
-        if sealed.format.keys.by_column is None:
-            rescaled = pointer_to(np.int16, scratch + 2 * _RANGES)
-            _share_one_scale(keys, scales_of(block, KEY_SIDE), shape, rescaled)
-            keys = rescaled
-        _pack(keys, block, shape, sealed.format.keys, scratch)
-        _pack(codes_of(plain, VALUE_SIDE, shape), block, shape, sealed.format.values, scratch)
+    if slot < BLOCK - 1:
+        return
+    plain = plain_block(layer, span, index, kv_head)
+    block = sealed_block(layer, sealed, span, index, kv_head)
+    store(scales_of(block, KEY_SIDE), load_wide(scales_of(plain, KEY_SIDE), _BOTH_SCALES))
+    keys = codes_of(plain, KEY_SIDE, shape)
+    if sealed.format.keys.by_column is None:  # a range then serves one channel of all the block's keys
+        rescaled = pointer_to(np.int16, scratch + 2 * _RANGES)
+        _share_one_scale(keys, scales_of(block, KEY_SIDE), shape, rescaled)
+        keys = rescaled
+    _pack(keys, block, shape, sealed.format.keys, scratch)
+    _pack(codes_of(plain, VALUE_SIDE, shape), block, shape, sealed.format.values, scratch)

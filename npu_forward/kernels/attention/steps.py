@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.kernels.attention.kernel import LogitTap, attend, finish_row
+from npu_forward.kernels.attention.kernel import LogitTap, attend, finish_row, join_pieces
 from npu_forward.kernels.attention.pages import SPAN, HeadShape, Layer, Rows
 from npu_forward.kernels.attention.plan import ITEM, RESULT, SPARE_STATES, SPARSE_BLOCK, WorkList, plan_items
 from npu_forward.kernels.attention.scores import SHARES, add_scores, note_totals
@@ -25,7 +25,7 @@ class Scoring(NamedTuple):
     """Asks for the attention that a span's last queries give each slot, summed over them and over the heads."""
 
     mass: NDArray[np.int64]  # (layers, slots in whole blocks), added to in units of 1 / `scores.CERTAINTY`
-    window: int = 1  # how many queries, at most
+    window: int = 1  # how many of the last queries, at most
 
 
 class Span(NamedTuple):
@@ -36,9 +36,33 @@ class Span(NamedTuple):
     table: NDArray[np.int32]  # (blocks, layers) numbers of 16-bit pages, which must cover the new slots
     wanted: int  # how many of the last rows go on to the logits
     keys: int = 0  # 0 for causal attention; otherwise every row sees this many slots
-    sealed_table: NDArray[np.int32] | None = None  # of a quantised cache, whose `table` need cover no earlier block
+    # A quantised cache has its full blocks in these pages, and `table` then only has to cover the new slots.
+    sealed_table: NDArray[np.int32] | None = None
     sparse_end: int = 0  # rows in slots before this one come in whole `SPARSE_BLOCK`s, and attend sparsely
     scoring: Scoring | None = None
+
+
+def _span_columns(span: Span, first_row: int) -> tuple[int, ...]:
+    """A row of `Rows.spans`."""
+    table = span.table.ctypes.data
+    sealed_table = 0 if span.sealed_table is None else span.sealed_table.ctypes.data
+    scored = mass = mass_slots = 0
+    if span.scoring:
+        scored = min(span.scoring.window, span.rows)
+        mass, mass_slots = span.scoring.mass.ctypes.data, span.scoring.mass.shape[1]
+    return (
+        first_row,
+        span.rows,
+        span.first_slot,
+        table,
+        span.wanted,
+        span.keys,
+        sealed_table,
+        span.sparse_end,
+        scored,
+        mass,
+        mass_slots,
+    )
 
 
 def _in_base_2(sinks: NDArray[np.float32] | None) -> NDArray[np.float32] | None:
@@ -56,9 +80,13 @@ class Attention:
         max_rows: int,
         sealed: Sealed | None = None,
         sparse_threshold: float | None = None,
+        threads: int = 1,
     ) -> None:
-        self.shape, self._pool, self._layers, self._max_rows, self._sealed = shape, pool, layers, max_rows, sealed
-        capacity = max_rows * shape.group + TILE
+        """`threads` is how many the work is cut for. Any number can run it, with the same result."""
+        self.shape = shape
+        self._pool, self._sealed = pool, sealed
+        self._layers, self._max_rows, self._threads = layers, max_rows, threads
+        capacity = max_rows * shape.group + TILE  # the last tile may read past the last query
         self._rows = Rows(
             spans=zeros((max_rows, SPAN), np.int64),
             span_of=zeros(max_rows, np.int64),
@@ -77,14 +105,9 @@ class Attention:
 
     def set_spans(self, spans: Sequence[Span]) -> None:
         first_row = 0
-        for index, (rows, first_slot, table, wanted, keys, sealed_table, sparse_end, scoring) in enumerate(spans):
-            sealed = 0 if sealed_table is None else sealed_table.ctypes.data
-            scores = (0, 0, 0)
-            if scoring:
-                scores = min(scoring.window, rows), scoring.mass.ctypes.data, scoring.mass.shape[1]
-            columns = (first_row, rows, first_slot, table.ctypes.data, wanted, keys, sealed, sparse_end, *scores)
-            self._rows.spans[index] = columns
-            first_row += rows
+        for index, span in enumerate(spans):
+            self._rows.spans[index] = _span_columns(span, first_row)
+            first_row += span.rows
         self._span_count[0], self._row_count[0] = len(spans), first_row
 
     def layer(self, index: int, logit_scale: float) -> Layer:
@@ -92,6 +115,7 @@ class Attention:
         return Layer(self.shape, self._rows, self._pool, index, self._layers, logit_scale * LOG2_E)
 
     def plan(self, window: int = 0, wanted_only: bool = False) -> WorkList:
+        """Layers with the same window and the same rows share a plan, which is made once for each pass."""
         if (window, wanted_only) not in self._plans:
             self._plans[window, wanted_only] = WorkList(
                 window,
@@ -100,6 +124,8 @@ class Attention:
                 items=zeros((self._max_rows + SPARE_STATES, ITEM), np.int64),
                 sparse_count=count(),
                 sparse_rows=zeros(self._max_rows, np.int64),
+                pieced_count=count(),
+                pieced_rows=zeros(self._max_rows, np.int64),
                 results=zeros((self._max_rows, RESULT), np.int64),
                 origins=zeros(self._max_rows, np.int64),
                 states=self._states,
@@ -108,8 +134,10 @@ class Attention:
 
     def planning_steps(self) -> list[Step]:
         """Steps for the start of the pass, for every plan that has been asked for."""
-        arguments = (self._rows, self._span_count, self.shape.group)
-        return [Step(plan_items, *arguments, plan) for plan in self._plans.values()]
+        return [
+            Step(plan_items, self._rows, self._span_count, self.shape, self._threads, plan)
+            for plan in self._plans.values()
+        ]
 
     def steps(
         self,
@@ -122,7 +150,9 @@ class Attention:
     ) -> list[Step]:
         """From a layer's stored queries, keys and values to the input of its output projection."""
         sealed, selection = self._sealed, self.selection
-        steps = [Step(seal, layer, sealed, over=self._row_count)] if sealed else []
+        steps = []
+        if sealed:
+            steps.append(Step(seal, layer, sealed, over=self._row_count, times=self.shape.kv_heads))
         if selection:
             steps.append(
                 Step(attend_sparsely, layer, plan, sealed, selection, over=plan.sparse_count, times=self._heads)
@@ -130,6 +160,7 @@ class Attention:
         return [
             *steps,
             Step(attend, layer, plan, sealed, tap, over=plan.item_count, times=self.shape.kv_heads),
+            Step(join_pieces, self.shape, plan, over=plan.pieced_count, times=self._heads),
             Step(finish_row, self.shape, plan, _in_base_2(sinks), target, over=results),
         ]
 

@@ -11,11 +11,13 @@ from npu_forward.kernels.attention.pages import (
     KEY_SIDE,
     ROW,
     ROWS,
+    SQUARE,
     VALUE_SIDE,
     HeadShape,
     Layer,
     codes_of,
     plain_block,
+    query_index,
     scales_of,
     slot_of,
     span_of,
@@ -26,11 +28,12 @@ from npu_forward.kernels.vector.memory import CACHE_LINE, load_first, pointer_to
 from npu_forward.kernels.vector.pairs import store_spaced
 from npu_forward.kernels.vector.types import LANES, Vector
 
-# Euclidean lengths. By Cauchy-Schwarz, q . k fits int32 even if quantising makes the key 2.7 times as long.
+# The Euclidean lengths that queries and keys are scaled to.
+# By Cauchy-Schwarz, q . k fits int32 even if quantising makes the key 2.7 times as long.
 QUERY_LENGTH, KEY_LENGTH = 32_760, 24_000
-VALUE_PEAK = 8150
+VALUE_PEAK = 8150  # the code of a value's largest channel
 VALUE_LIMIT = 8191  # quantising adds at most half of an 8-bit step to the peak
-_TINY = 1e-18
+_TINY = 1e-18  # keeps the scale of a vector of zeros above 0
 
 
 @compiled
@@ -40,6 +43,7 @@ def _codes(values: Pointer, at: int, inverse: float, shape: HeadShape) -> Vector
 
 @compiled
 def _encode_by_length(values: Pointer, length: int, codes: Pointer, shape: HeadShape) -> float:
+    """Write a head's codes, as a vector of this Euclidean length, and return their scale."""
     squares = full(0.0)
     for at in range(0, shape.size, LANES):
         part = load_first(values + at, shape.size - at)
@@ -64,9 +68,33 @@ def put_transposed(target: Pointer, slots: int, slot: int, codes: Pointer, shape
 def put_query(layer: Layer, row: int, head: int, query: Pointer) -> None:
     shape, rows = layer.shape, layer.rows
     kv_head, member = divmod(head, shape.group)
-    index = kv_head * rows.capacity + row * shape.group + member
+    index = query_index(layer, kv_head, row, member)
     scale = _encode_by_length(query, QUERY_LENGTH, rows.queries + index * shape.padded_size, shape)
     rows.query_scales[index] = scale * layer.logit_scale
+
+
+@compiled
+def _prefetch_share(block: int, slot: int, shape: HeadShape) -> None:
+    """Start fetching a part of a block that is about to be written. The slots of a block cover all the parts."""
+    first, end = shape.head_bytes * slot // BLOCK, shape.head_bytes * (slot + 1) // BLOCK
+    for at in range(first, end, CACHE_LINE):
+        prefetch_to_write(pointer_to(np.int8, block) + at)
+
+
+@compiled
+def _put_value(block: int, slot: int, value: Pointer, shape: HeadShape) -> None:
+    peaks = full(_TINY)
+    for at in range(0, shape.size, LANES):
+        peaks = maximum(peaks, absolute(load_first(value + at, shape.size - at)))
+    peak = lane_max(peaks)
+    scales_of(block, VALUE_SIDE)[slot] = peak * (1 / VALUE_PEAK)
+    inverse = np.float32(VALUE_PEAK) / peak
+    # Two slots share a row of each square, with their channels interleaved.
+    row, lane = divmod(slot, 2)
+    codes = codes_of(block, VALUE_SIDE, shape) + row * ROW + lane
+    for at in range(0, shape.padded_size, LANES):
+        square, channel = divmod(at, CHANNELS)
+        store_spaced(codes + square * SQUARE + 2 * channel, _codes(value, at, inverse, shape))
 
 
 @compiled
@@ -74,20 +102,11 @@ def put_key_value(layer: Layer, row: int, kv_head: int, key: Pointer, value: Poi
     """Write a row's key and value into its slot. `spare` is scratch for one head."""
     shape, span = layer.shape, span_of(layer, row)
     index, slot = divmod(slot_of(span, row), BLOCK)
-    block, codes = plain_block(layer, span, index, kv_head), pointer_to(np.int16, spare)
-    if span[FIRST_SLOT] + span[ROWS] > (index + 1) * BLOCK:  # each slot claims its share of the pass's next block
-        ahead = pointer_to(np.int8, plain_block(layer, span, index + 1, kv_head))
-        for at in range(shape.head_bytes * slot // BLOCK, shape.head_bytes * (slot + 1) // BLOCK, CACHE_LINE):
-            prefetch_to_write(ahead + at)
-    scales_of(block, KEY_SIDE)[slot] = _encode_by_length(key, KEY_LENGTH, codes, shape)
-
-    peaks = full(_TINY)
-    for at in range(0, shape.size, LANES):
-        peaks = maximum(peaks, absolute(load_first(value + at, shape.size - at)))
-    peak = lane_max(peaks)
-    scales_of(block, VALUE_SIDE)[slot] = peak * (1 / VALUE_PEAK)
-    values, inverse = codes_of(block, VALUE_SIDE, shape) + slot // 2 * ROW + slot % 2, np.float32(VALUE_PEAK) / peak
-    for at in range(0, shape.padded_size, LANES):
-        store_spaced(values + (at & -CHANNELS) * BLOCK + at % CHANNELS * 2, _codes(value, at, inverse, shape))
-
-    put_transposed(codes_of(block, KEY_SIDE, shape), BLOCK, slot, codes, shape)
+    block = plain_block(layer, span, index, kv_head)
+    reaches_next_block = span[FIRST_SLOT] + span[ROWS] > (index + 1) * BLOCK
+    if reaches_next_block:
+        _prefetch_share(plain_block(layer, span, index + 1, kv_head), slot, shape)
+    key_codes = pointer_to(np.int16, spare)
+    scales_of(block, KEY_SIDE)[slot] = _encode_by_length(key, KEY_LENGTH, key_codes, shape)
+    _put_value(block, slot, value, shape)
+    put_transposed(codes_of(block, KEY_SIDE, shape), BLOCK, slot, key_codes, shape)

@@ -20,6 +20,7 @@ from npu_forward.kernels.attention.pages import (
 )
 from npu_forward.kernels.attention.plan import ITEM_QUERIES, visible_slots
 from npu_forward.kernels.attention.sealed import read_row, sealed_block, square_of
+from npu_forward.kernels.program.buffers import ceil_div, round_up
 from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.dots import HAS_WIDE_REGISTERS, accumulate, tile_of
 from npu_forward.kernels.vector.lanes import full_wide, reinterpret
@@ -28,13 +29,14 @@ from npu_forward.kernels.vector.types import LANES
 
 TILE = 8 if HAS_WIDE_REGISTERS else 2  # queries that meet a block together
 _SHORT_TILE = TILE // 2
-_SQUARE_PREFETCHES = 2 * PAIRS + 2
+_SQUARE_PREFETCHES = 2 * PAIRS + 2  # two for each row of a square, and two after the last
+_NO_BLOCK = -1
 
 
 class Work(NamedTuple):
     """A thread's scratch. Slots and blocks count from the task's first segment."""
 
-    logits: Pointer  # float32 (TILE, SEGMENT); int32 products first, and weights last
+    logits: Pointer  # (TILE, SEGMENT): holds int32 products, then float32 logits, then float32 weights
     weights: Pointer  # int16 (TILE, SEGMENT)
     partials: Pointer  # float32 (3, TILE, LANES): reductions, before their lanes are folded
     factors: Pointer  # float32 (3, LANES): one number for each query of the tile
@@ -48,13 +50,13 @@ class Work(NamedTuple):
 
 
 class QueryTile(NamedTuple):
-    query: int  # the first, among the task's
+    query: int  # the index of its first query among the task's
     queries: int
     start: int  # the segment's first slot
-    blocks: Pointer  # the segment's, in `Work.blocks`
-    first: int  # the blocks of the segment that any of the queries sees
+    blocks: Pointer  # the addresses of the segment's blocks, within `Work.blocks`
+    first: int  # the queries see the segment's blocks `first` to `end - 1`
     end: int
-    own: int  # the one among them to read at 16 bits though the cache is quantised, if any
+    own: int  # on a quantised cache, the block that the queries lie in, which they read at 16 bits
     own_address: int
     ahead: int  # this tile prefetches the next segment's blocks from this byte on, `pace` bytes at a time
     pace: int
@@ -62,26 +64,31 @@ class QueryTile(NamedTuple):
 
 @compiled
 def carve(scratch: Pointer, shape: HeadShape) -> Work:
-    queries = (ITEM_QUERIES + shape.group + 2 * LANES) & -LANES
-    weights = scratch + TILE * SEGMENT
+    """Divide a thread's scratch. Offsets count floats, so an int64 takes two and an int16 half of one."""
+    queries = round_up(ITEM_QUERIES + shape.group, LANES) + LANES  # with room for a vector to overshoot
+    logits = scratch
+    weights = logits + TILE * SEGMENT
     partials = weights + TILE * SEGMENT // 2
     factors = partials + 3 * TILE * LANES
     products = factors + 3 * LANES
     seen = products + TILE * shape.padded_size
-    peaks = seen + 6 * queries
-    sums = peaks + 2 * queries
+    own = seen + 4 * queries
+    peaks = own + 2 * queries
+    denominators = peaks + queries
+    sums = denominators + queries
+    blocks = sums + queries * shape.padded_size
     return Work(
-        scratch,
+        logits,
         pointer_to(np.int16, weights),
         partials,
         factors,
         pointer_to(np.int32, products),
         pointer_to(np.int64, seen),
-        pointer_to(np.int64, seen + 4 * queries),
+        pointer_to(np.int64, own),
         peaks,
-        peaks + queries,
+        denominators,
         sums,
-        pointer_to(np.int64, sums + queries * shape.padded_size),
+        pointer_to(np.int64, blocks),
     )
 
 
@@ -97,12 +104,17 @@ def stored_block(layer: Layer, sealed: Any, span: Pointer, block: int, kv_head: 
 def list_blocks(
     target: Pointer, layer: Layer, sealed: Any, kv_head: int, row: int, rows: int, window: int, first: int, end: int
 ) -> None:
-    """The addresses of blocks `first` to `end - 1`. The nearest that the rows see stands in for one they do not."""
+    """Write the addresses of blocks `first` to `end - 1`.
+
+    A block that the rows do not see may have no page, so it gets the address of the nearest one that they do see.
+    """
     span = span_of(layer, row)
-    lowest = visible_slots(span, row, window)[0] // BLOCK
-    highest = (visible_slots(span, row + rows - 1, window)[1] - 1) // BLOCK
+    first_slot, _ = visible_slots(span, row, window)
+    _, end_slot = visible_slots(span, row + rows - 1, window)
+    lowest, highest = first_slot // BLOCK, (end_slot - 1) // BLOCK
     for block in range(first, end):
-        target[block - first] = stored_block(layer, sealed, span, min(max(block, lowest), highest), kv_head)
+        nearest_seen = min(max(block, lowest), highest)
+        target[block - first] = stored_block(layer, sealed, span, nearest_seen, kv_head)
 
 
 @compiled
@@ -120,36 +132,49 @@ def list_queries(
 
 
 @compiled
+def _tile_prefetches(shape: HeadShape) -> int:
+    """How many prefetches a tile makes while it multiplies one block's keys and values."""
+    squares = 2 * (shape.padded_size // CHANNELS)
+    return squares * _SQUARE_PREFETCHES
+
+
+@compiled
 def prefetch_pace(shape: HeadShape, sealed: Any, queries: int) -> int:
     """Bytes between prefetches, such that a task's tiles fetch the next segment evenly while they work on one."""
     head_bytes = shape.head_bytes
     if sealed is not None:
         head_bytes = sealed.format.head_bytes
-    prefetches = -(-queries // TILE) * 2 * (shape.padded_size // CHANNELS) * _SQUARE_PREFETCHES
-    return -(-head_bytes // prefetches)
+    return ceil_div(head_bytes, ceil_div(queries, TILE) * _tile_prefetches(shape))
 
 
 @compiled
 def next_tile(work: Work, shape: HeadShape, sealed: Any, query: int, queries: int, start: int, pace: int) -> QueryTile:
     """The tile that begins at `query`. On a quantised cache, its queries all lie in one block."""
-    count, own, own_address = min(TILE, queries - query), -1, 0
+    count = min(TILE, queries - query)
+    own, own_address = _NO_BLOCK, 0
     if sealed is not None:
-        own, own_address = (work.seen[2 * query + 1] - 1 - start) // BLOCK, work.own[query]
+        own_slot = work.seen[2 * query + 1] - 1
+        own, own_address = (own_slot - start) // BLOCK, work.own[query]
         while work.own[query + count - 1] != own_address:
             count -= 1
-    first = max(work.seen[2 * query] - start, 0) // BLOCK
-    end = -(-min(work.seen[2 * (query + count) - 1] - start, SEGMENT) // BLOCK)
-    ahead = query // TILE * 2 * (shape.padded_size // CHANNELS) * _SQUARE_PREFETCHES * pace
+    # Queries are in the order of their rows, so the first sees the earliest slots and the last the latest.
+    last_query = query + count - 1
+    first_slot = max(work.seen[2 * query] - start, 0)
+    end_slot = min(work.seen[2 * last_query + 1] - start, SEGMENT)
+    first, end = first_slot // BLOCK, ceil_div(end_slot, BLOCK)
+    ahead = query // TILE * _tile_prefetches(shape) * pace
     return QueryTile(query, count, start, work.blocks + start // BLOCK, first, end, own, own_address, ahead, pace)
 
 
 @compiled
 def block_at(tile: QueryTile, block: int) -> int:
+    """The address at which the tile's queries read a block of the segment."""
     return tile.own_address if block == tile.own else int(tile.blocks[block])
 
 
 @compiled
 def _multiply_rows(sums: Any, rows: Pointer, stride: int, square: Any, packing: Any, ahead: Pointer, pace: int) -> Any:
+    """Add the products of `rows` and one square to `sums`, and meanwhile prefetch from `ahead` on."""
     for row in range(PAIRS):
         prefetch(ahead)
         prefetch(ahead + pace)
@@ -172,9 +197,10 @@ def _multiply_square(
     shape: HeadShape,
     packing: Any,
 ) -> Any:
-    turn = side * (shape.padded_size // CHANNELS) + index
+    """Multiply by square `index` of a block's keys or values, and prefetch part of that block in the next segment."""
+    earlier_squares = side * (shape.padded_size // CHANNELS) + index
     ahead = pointer_to(np.uint8, tile.blocks[block + SEGMENT_BLOCKS] + tile.ahead)
-    ahead += turn * _SQUARE_PREFETCHES * tile.pace
+    ahead += earlier_squares * _SQUARE_PREFETCHES * tile.pace
     if packing is not None and block != tile.own:
         square = square_of(tile.blocks[block], side, index, shape, packing)
         return _multiply_rows(sums, rows, stride, square, packing, ahead, tile.pace)
@@ -184,6 +210,7 @@ def _multiply_square(
 
 @compiled
 def key_packing(sealed: Any) -> Any:
+    """None for a 16-bit cache. Numba settles a test for None when it compiles, but only on an argument."""
     if sealed is None:
         return None
     return sealed.format.keys
@@ -198,6 +225,7 @@ def _value_packing(sealed: Any) -> Any:
 
 @compiled
 def no_sums() -> Any:
+    """An int32 zero for each slot of a block."""
     return reinterpret(np.int32, full_wide(0.0, BLOCK))
 
 

@@ -1,4 +1,4 @@
-"""Buffers for kernels."""
+"""Buffers for kernels, and the arithmetic of their sizes."""
 
 import contextlib
 import math
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _HUGE_PAGE = 2 << 20
+_WORTH_A_HUGE_PAGE = _HUGE_PAGE // 4  # bytes
 
 
 def ceil_div(size: int, part: int) -> int:
@@ -22,7 +23,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
-    with contextlib.suppress(OSError):  # only advice, and a kernel may be built without them
+    with contextlib.suppress(OSError):  # Linux can be built without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
 
 
@@ -30,7 +31,7 @@ def zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """A page-aligned array that takes memory only as it is written."""
     count = shape if isinstance(shape, int) else math.prod(shape)
     size = max(count * np.dtype(dtype).itemsize, 1)
-    huge = size >= _HUGE_PAGE // 4
+    huge = size >= _WORTH_A_HUGE_PAGE
     try:
         memory = mmap.mmap(-1, round_up(size, _HUGE_PAGE) if huge else size, flags=mmap.MAP_PRIVATE)
     except OSError:
@@ -45,13 +46,17 @@ def give_back(array: NDArray[Any], first: int, end: int) -> None:
     owner: Any = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
+    memory: mmap.mmap = owner.obj  # the last base is a memoryview of the mapping
     first, end = round_up(first, mmap.PAGESIZE), end // mmap.PAGESIZE * mmap.PAGESIZE
     if first < end:
-        owner.obj.madvise(mmap.MADV_DONTNEED, first, end - first)
+        memory.madvise(mmap.MADV_DONTNEED, first, end - first)
 
 
 def padded(values: NDArray[Any], multiple: int, axis: int = -1) -> NDArray[Any]:
     """`values` with zeros appended along `axis`, up to a multiple."""
+    missing = round_up(values.shape[axis], multiple) - values.shape[axis]
+    if not missing:
+        return values
     widths = [(0, 0)] * values.ndim
-    widths[axis] = (0, -values.shape[axis] % multiple)
-    return np.pad(values, widths) if widths[axis][1] else values
+    widths[axis] = (0, missing)
+    return np.pad(values, widths)

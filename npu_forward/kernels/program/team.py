@@ -32,18 +32,33 @@ from npu_forward.kernels.vector.memory import CACHE_LINE, pointer_to, prefetch
 SCRATCH_FLOATS = 1 << 19
 MAX_THREADS = 256
 _MAX_STEPS = 4096  # of one walk
-_LINE = 2 * CACHE_LINE // 8  # counters sit two cache lines apart, since cores fetch lines in pairs
+_CELL_BYTES = 8
+_LINE = 2 * CACHE_LINE // _CELL_BYTES  # counters sit two cache lines apart, since cores fetch lines in pairs
 _SPINS_BEFORE_YIELDING = 512
 _SPINS_BEFORE_SLEEPING = 8192  # a few milliseconds: longer than the gap between two passes
 _WARM_BYTES = 256 << 10  # of the next stream, that a waiting thread may pull into its cache
+_WARM_LINES = 8  # that it prefetches before it looks again whether the step has ended
 
-# Cells of `_Board.state`. The epoch is odd while a walk is open for helpers to join.
-_EPOCH, _RECORDS, _STEPS, _THREADS, _STOP, _HELPING = 0, 1, 2, 3, 4, _LINE
+# Cells of `_Board.state`.
+_EPOCH = 0  # goes up when a walk opens and when it closes, so it is odd while helpers may join
+_RECORDS = 1  # the address of the first step's record
+_STEPS = 2
+_THREADS = 3
+_STOP = 4  # set when the team is closed
+_HELPING = _LINE  # how many helpers are inside the walk
+
+# Cells of the line of counters that follows those of a step's shares.
+_FINISHED = 0  # how many tasks have ended
+_AGREED = 1  # the step's number of tasks plus one, or 0 until a thread reaches the step
 
 
 class _Board(NamedTuple):
+    """What the threads share."""
+
     state: Pointer
-    counters: Pointer  # int64 (steps, threads + 1, _LINE): tasks claimed of each share, then finished and in all
+    # int64 (steps, threads + 1, _LINE). A step has a line for each thread's share, which counts the tasks claimed of
+    # it, and a last line with `_FINISHED` and `_AGREED`.
+    counters: Pointer
 
 
 @compiled
@@ -71,10 +86,11 @@ def _work(thread: int, threads: int, scratch: Pointer, record: Pointer, tasks: i
 
 @compiled
 def _task_count(record: Pointer, agreed: Pointer) -> int:
-    """The count that the step had when the first thread reached it, which leaves it in `agreed`, plus one.
+    """The number of tasks that the step had when the first thread reached it.
 
-    A later step may rewrite the count while a late thread is only arriving. The count is read before `agreed`: if
-    that is still unset then, no thread has passed this step, and the count was its own.
+    A later step may rewrite the count while a slow thread is only arriving, so threads leave the number in `agreed`.
+    The count is read first. If `agreed` is still unset after that, no thread has got past this step, and what was
+    read is valid.
     """
     tasks: int = read(pointer_to(np.int64, record[COUNT])) * record[TASKS_PER_COUNT]
     earlier: int = read(agreed)
@@ -85,31 +101,47 @@ def _task_count(record: Pointer, agreed: Pointer) -> int:
 
 
 @compiled
+def _next_stream(records: Pointer, step: int, steps: int) -> int:
+    """The first step after `step` that has a stream, or `steps` if there is none."""
+    step += 1
+    while step < steps and records[step * RECORD + STREAM] == 0:
+        step += 1
+    return step
+
+
+@compiled
+def _share_of_stream(record: Pointer, thread: int, threads: int) -> int:
+    """The address that this thread will start reading a step's stream from."""
+    first_task = record[TASKS_PER_COUNT] * thread // threads
+    address: int = record[STREAM] + first_task * record[STREAM_BYTES]
+    return address
+
+
+@compiled
 def _walk(thread: int, scratch: Pointer, board: _Board) -> None:
-    records, steps = pointer_to(np.int64, board.state[_RECORDS]), board.state[_STEPS]
-    threads = board.state[_THREADS]
-    streaming, warm, warm_end = -1, 0, 0  # the next step with a stream, and this thread's part of it
+    """Go through every step. While it waits for the others to finish one, a thread prefetches the next stream."""
+    records = pointer_to(np.int64, board.state[_RECORDS])
+    steps, threads = board.state[_STEPS], board.state[_THREADS]
+    streaming_step = -1
+    warm = warm_end = 0  # the addresses of that step's stream that this thread has yet to prefetch
     for step in range(steps):
-        if streaming <= step:
-            streaming = step + 1
-            while streaming < steps and records[streaming * RECORD + STREAM] == 0:
-                streaming += 1
+        if streaming_step <= step:
+            streaming_step = _next_stream(records, step, steps)
             warm = warm_end = 0
-            if streaming < steps:
-                ahead = records + streaming * RECORD
-                warm = ahead[STREAM] + ahead[TASKS_PER_COUNT] * thread // threads * ahead[STREAM_BYTES]
+            if streaming_step < steps:
+                warm = _share_of_stream(records + streaming_step * RECORD, thread, threads)
                 warm_end = warm + _WARM_BYTES
         record = records + step * RECORD
         claimed = board.counters + step * (threads + 1) * _LINE
-        finished = claimed + threads * _LINE
-        tasks = _task_count(record, finished + 1)
+        totals = claimed + threads * _LINE
+        tasks = _task_count(record, totals + _AGREED)
         ran = _work(thread, threads, scratch, record, tasks, claimed)
         if ran:
-            fetch_add(finished, ran)
+            fetch_add(totals + _FINISHED, ran)
         spins = 0
-        while read(finished) < tasks:
+        while read(totals + _FINISHED) < tasks:
             if warm < warm_end:
-                for _ in range(8):
+                for _ in range(_WARM_LINES):
                     prefetch(pointer_to(np.int8, warm))
                     warm += CACHE_LINE
             else:
@@ -119,8 +151,10 @@ def _walk(thread: int, scratch: Pointer, board: _Board) -> None:
 
 @compiled
 def _lead(thread: int, scratch: Pointer, board: _Board) -> None:
-    for counter in range(board.state[_STEPS] * (board.state[_THREADS] + 1)):
-        board.counters[counter * _LINE] = board.counters[counter * _LINE + 1] = 0
+    """Open a walk, take part in it, close it, and wait until every helper has left."""
+    for line in range(board.state[_STEPS] * (board.state[_THREADS] + 1)):
+        counters = board.counters + line * _LINE
+        counters[0] = counters[_AGREED] = 0
     fetch_add(board.state + _EPOCH, 1)
     _walk(thread, scratch, board)
     fetch_add(board.state + _EPOCH, 1)
@@ -136,12 +170,13 @@ def _help(thread: int, scratch: Pointer, board: _Board) -> None:
     walked, spins = 0, 0
     while spins < _SPINS_BEFORE_SLEEPING and not read(board.state + _STOP):
         epoch = read(board.state + _EPOCH)
-        if epoch % 2 == 0 or epoch == walked:
+        has_new_walk = epoch % 2 == 1 and epoch != walked
+        if not has_new_walk:
             _relax(spins)
             spins += 1
             continue
         fetch_add(board.state + _HELPING, 1)
-        is_open = read(board.state + _EPOCH) == epoch  # if so, the leader now waits for this thread
+        is_open = read(board.state + _EPOCH) == epoch  # if it still is, the leader will wait for this thread
         is_wanted = thread < board.state[_THREADS]
         if is_open and is_wanted:
             _walk(thread, scratch, board)
@@ -166,6 +201,7 @@ class _Member:
 
 
 def _serve(member: _Member, wanted: threading.Event, board: _Board) -> None:
+    """A helper thread: sleep until it is wanted, then help for as long as walks keep coming."""
     while wanted.wait() and not board.state[_STOP]:
         wanted.clear()
         member()
@@ -214,7 +250,7 @@ class Team:
         end = len(program.steps) if end is None else end
         state = self._board.state
         for start in range(first, end, _MAX_STEPS):
-            state[_RECORDS] = program.address + start * RECORD * 8
+            state[_RECORDS] = program.address + start * RECORD * _CELL_BYTES
             state[_STEPS] = min(end - start, _MAX_STEPS)
             state[_THREADS] = self.threads
             for _, wanted in self._helpers[: self.threads - 1]:

@@ -19,7 +19,9 @@ from npu_forward.kernels.vector.lanes import (
 from npu_forward.kernels.vector.memory import load, store
 from npu_forward.kernels.vector.types import LANES, Vector
 
-_REACH = 3  # of the median, on either side
+_REACH = 3  # columns on either side that the median takes in
+_NO_LOGIT = -1e30
+_MAGNIFIER = 2.0**50  # on probabilities, so that the squares of tiny ones do not underflow
 _DIAGONAL, _UP, _LEFT = range(3)
 
 
@@ -35,11 +37,11 @@ class Scores(NamedTuple):
 
 @compiled
 def softmax_line(line: int, _scratch: Pointer, scores: Scores) -> None:
-    """Over time, for one row and head, from base-2 logits."""
+    """Turn the base-2 logits of one row and head into probabilities over time."""
     values = scores.values + line * scores.stride
-    peaks, total = full(-1e30), full(0.0)
+    peaks, total = full(_NO_LOGIT), full(0.0)
     for at in range(0, scores.columns, LANES):
-        peaks = maximum(peaks, keep_between(load(values + at), 0, scores.columns - at, -1e30))
+        peaks = maximum(peaks, keep_between(load(values + at), 0, scores.columns - at, _NO_LOGIT))
     peak = lane_max(peaks)
     for at in range(0, scores.columns, LANES):
         powers = keep_between(exp2(load(values + at) - peak), 0, scores.columns - at, 0.0)
@@ -52,27 +54,27 @@ def softmax_line(line: int, _scratch: Pointer, scores: Scores) -> None:
 
 @compiled
 def standardise_head(head: int, scratch: Pointer, scores: Scores) -> None:
-    """Each column over all rows, with the population deviation. A constant column becomes 0."""
+    """Give each column of a head a mean of 0 and a population deviation of 1. A constant column becomes 0."""
     first, step = scores.values + head * scores.stride, scores.heads * scores.stride
     means, spreads = scratch, scratch + scores.stride
     for at in range(0, scores.columns, LANES):
         store(means + at, full(0.0))
         store(spreads + at, full(0.0))
-    # Welford's running mean, which is exact on a constant column. The factor keeps tiny squares from underflowing.
+    # Welford's running mean, which is exact on a constant column.
     for row in range(scores.rows):
         share = 1 / (row + 1)
         for at in range(0, scores.columns, LANES):
-            value = load(first + row * step + at) * 2.0**50
+            value = load(first + row * step + at) * _MAGNIFIER
             change = value - load(means + at)
             mean = multiply_add(change, share, load(means + at))
             store(means + at, mean)
             store(spreads + at, multiply_add(change, value - mean, load(spreads + at)))
-    for column in range(scores.columns):
+    for column in range(scores.columns):  # from sums of squares to inverse deviations
         spreads[column] = math.sqrt(scores.rows / spreads[column]) if spreads[column] > 0 else 0
     for row in range(scores.rows):
         for at in range(0, scores.columns, LANES):
             values = first + row * step + at
-            store(values, (load(values) * 2.0**50 - load(means + at)) * load(spreads + at))
+            store(values, (load(values) * _MAGNIFIER - load(means + at)) * load(spreads + at))
 
 
 @compiled
@@ -82,7 +84,7 @@ def _ordered(left: Vector, right: Vector) -> tuple[Vector, Vector]:
 
 @compiled
 def _median_of_seven(values: Pointer) -> Vector:
-    """Lane by lane, of the vectors at `values` and the six floats after it: a selection network."""
+    """In lane i, the median of `values[i : i + 7]`. It is a sorting network, cut down to what its middle needs."""
     a, f = _ordered(load(values), load(values + 5))
     a, d = _ordered(a, load(values + 3))
     b, g = _ordered(load(values + 1), load(values + 6))
@@ -97,8 +99,11 @@ def _median_of_seven(values: Pointer) -> Vector:
 
 @compiled
 def smooth_row(row: int, scratch: Pointer, scores: Scores, matrix: Pointer) -> None:
-    """Row `row` of `matrix` (rows, stride): the mean over the heads of their medians along time."""
-    means, line, last = matrix + row * scores.stride, scratch + LANES, scores.columns - 1
+    """Write one row of `matrix` (rows, stride): the mean over the heads of their running medians along time."""
+    means = matrix + row * scores.stride
+    line = scratch + LANES  # leaves room before it for the reflected columns
+    last = scores.columns - 1
+    can_reflect = last >= _REACH  # a shorter line is not smoothed
     for at in range(0, scores.columns, LANES):
         store(means + at, full(0.0))
     for head in range(scores.heads):
@@ -108,7 +113,7 @@ def smooth_row(row: int, scratch: Pointer, scores: Scores, matrix: Pointer) -> N
         for distance in range(1, _REACH + 1):
             line[-distance], line[last + distance] = line[distance], line[last - distance]
         for at in range(0, scores.columns, LANES):
-            smoothed = _median_of_seven(line + (at - _REACH)) if last >= _REACH else load(line + at)
+            smoothed = _median_of_seven(line + (at - _REACH)) if can_reflect else load(line + at)
             store(means + at, multiply_add(smoothed, 1 / scores.heads, load(means + at)))
 
 
@@ -124,7 +129,8 @@ def warp_time(
     for column in range(columns):
         costs[column] = never
     for row in range(rows):
-        diagonal, left = never if row else np.float32(0), never
+        diagonal = np.float32(0) if row == 0 else never  # the path starts in the first corner
+        left = never
         for column in range(columns):
             up = costs[column]
             move, cost = _LEFT, left
@@ -136,10 +142,14 @@ def warp_time(
             left = costs[column] = cost - matrix[row * stride + column]
             diagonal = up
         firsts[row] = 0
+
+    # Walk back from the last corner.
     row, column = rows - 1, columns - 1
     while row > 0 and column > 0:
         firsts[row] = column
         move = moves[row * columns + column]
-        row -= move != _LEFT
-        column -= move != _UP
+        if move != _LEFT:
+            row -= 1
+        if move != _UP:
+            column -= 1
     firsts[row] = 0

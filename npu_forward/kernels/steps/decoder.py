@@ -1,6 +1,6 @@
 """The fused steps between the launches of a decoder. A task is one row.
 
-Families differ by the values that these are given and not by their types, so all share one compiled copy of each.
+Model families differ only in the values of the arguments, not in their types, so they share one compiled copy.
 """
 
 import math
@@ -23,10 +23,10 @@ class Join(NamedTuple):
     """How a branch's result enters the residual stream, and how that is normed for the next launch."""
 
     hidden: Pointer  # float32 (rows, padded width)
-    origins: Pointer  # int64: the row of `hidden` behind each of the branch's
-    branch_norm: Norm
-    multiplier: float
-    norm: Norm
+    origins: Pointer  # int64: for each row of the branch, its row in `hidden`
+    branch_norm: Norm  # of the result, before it is added
+    multiplier: float  # on the result
+    norm: Norm  # of the sum
 
 
 class Gate(NamedTuple):
@@ -53,7 +53,7 @@ def rms_norm(values: Pointer, normed: Pointer, norm: Norm, padded_width: int) ->
 
 @compiled
 def enter_row(row: int, scratch: Pointer, hidden: Pointer, multiplier: float, norm: Norm, target: Input) -> None:
-    """Scale a row of embeddings, and norm it for the first launch. The padding still holds the last pass's."""
+    """Scale a row of embeddings, clear its padding, and norm it for the first launch."""
     width = target.rotation.width
     residual = hidden + row * width
     for at in range(0, width, LANES):
@@ -75,6 +75,7 @@ def join_branch(row: int, values: Pointer, join: Join, width: int) -> None:
 
 @compiled
 def join_output(row: int, values: Pointer, branch: Output, join: Join) -> None:
+    """Add a launch's result to the residual stream, and leave the normed sum in `values`."""
     for at in range(0, branch.width, LANES):
         store(values + at, read_output(branch, row, at))
     join_branch(row, values, join, branch.width)
@@ -88,11 +89,12 @@ def add_and_norm_row(row: int, scratch: Pointer, branch: Output, join: Join, tar
 
 @compiled
 def apply_gate(row: int, values: Pointer, gate_up: Output, gate: Gate, matrix: int) -> None:
-    """The launch's first half is the gate."""
+    """Write the gated row into `values`. The launch's columns are those of g, then those of u."""
     width = gate_up.width // 2
     for at in range(0, width, LANES):
         opening = minimum(read_output(gate_up, row, at, matrix), gate.limit)
-        up = maximum(minimum(read_output(gate_up, row, width + at, matrix), gate.limit), -gate.limit) + gate.up_offset
+        up = read_output(gate_up, row, width + at, matrix)
+        up = maximum(minimum(up, gate.limit), -gate.limit) + gate.up_offset
         argument = (opening * gate.cubic * opening + gate.linear) * opening
         store(values + at, times_sigmoid(opening * up, argument))
 

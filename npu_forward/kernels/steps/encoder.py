@@ -17,7 +17,10 @@ _EPSILON = 1e-5
 
 
 class Columns(NamedTuple):
-    """Where a launch's result has its queries and its keys, or -1. Values follow the keys."""
+    """The first column of the queries and of the keys in a launch's result, or -1 if it has none.
+
+    The values follow the keys.
+    """
 
     queries: int
     keys: int
@@ -66,9 +69,10 @@ def norm_row(
 ) -> None:
     """Add a branch's result, unless it is None, to the residual stream, and norm that for the next launch.
 
-    The first `skipped[0]` rows do not go on. The norm's bias is part of the launch's bias.
+    The first `skipped[0]` rows are left out, and the others move up. The norm's bias is in the next launch's bias.
     """
-    width, row = target.rotation.width, task + skipped[0]
+    width = target.rotation.width
+    row = task + skipped[0]
     residual = hidden + row * width
     total = full(0.0)
     for at in range(0, width, LANES):
@@ -92,6 +96,7 @@ def norm_row(
 def place_row(row: int, scratch: Pointer, projected: Output, columns: Columns, layer: Layer) -> None:
     """Store a row's queries, its keys and values, or both."""
     heads, size = layer.shape.kv_heads, layer.shape.size
+    spare = scratch + projected.width
     for at in range(0, projected.width, LANES):
         store(scratch + at, read_output(projected, row, at))
     for head in range(heads):
@@ -99,4 +104,5 @@ def place_row(row: int, scratch: Pointer, projected: Output, columns: Columns, l
             put_query(layer, row, head, scratch + columns.queries + head * size)
         if columns.keys >= 0:
             key = scratch + columns.keys + head * size
-            put_key_value(layer, row, head, key, key + heads * size, scratch + projected.width)
+            value = key + heads * size
+            put_key_value(layer, row, head, key, value, spare)

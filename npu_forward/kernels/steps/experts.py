@@ -19,7 +19,7 @@ from npu_forward.kernels.vector.types import LANES
 
 
 class ExpertGate(NamedTuple):
-    """In floats, since a small error in a near tie would choose another expert."""
+    """What chooses a row's experts. It works in floats, since a small error in a near tie would change the choice."""
 
     weights: Pointer  # float32 (experts, padded width)
     bias: Pointer
@@ -32,41 +32,62 @@ class ExpertChoices(NamedTuple):
     chosen: Pointer  # int64 (rows, active), ascending
     shares: Pointer  # float32 (rows, active)
     places: Pointer  # int64 (rows, active): rows of the experts' launches
-    expert_at: Pointer  # int64, for each place
+    expert_at: Pointer  # int64 (places,): the expert that each place belongs to
 
 
 @compiled
-def _choose(row: int, values: Pointer, width: int, logits: Pointer, router: ExpertGate, routes: ExpertChoices) -> None:
-    taken, highest = logits + router.experts, 0.0
-    for expert in range(router.experts):
-        weights, products = router.weights + expert * width, full_wide(0.0, PANEL)
+def _score_experts(values: Pointer, width: int, logits: Pointer, chooser: ExpertGate) -> None:
+    for expert in range(chooser.experts):
+        weights = chooser.weights + expert * width
+        products = full_wide(0.0, PANEL)
         for at in range(0, width, PANEL):
             products = multiply_add(load_wide(values + at, PANEL), load_wide(weights + at, PANEL), products)
-        logits[expert], taken[expert] = lane_sum(products) + router.bias[expert], 0
-    for rank in range(routes.active):
-        best = -1  # ties go to the lower index, and even NaN leaves a valid one
-        for expert in range(router.experts):
-            if not taken[expert] and (best < 0 or logits[expert] > logits[best]):
-                best = expert
+        logits[expert] = lane_sum(products) + chooser.bias[expert]
+
+
+@compiled
+def _best_untaken(logits: Pointer, taken: Pointer, experts: int) -> int:
+    """Ties go to the lower index. The result is a valid expert even if the logits are NaN."""
+    best = -1
+    for expert in range(experts):
+        if not taken[expert] and (best < 0 or logits[expert] > logits[best]):
+            best = expert
+    return best
+
+
+@compiled
+def _choose(row: int, logits: Pointer, chooser: ExpertGate, choices: ExpertChoices) -> None:
+    """Write a row's experts and their shares. Overwrites `logits`, and as many floats after them."""
+    taken = logits + chooser.experts
+    for expert in range(chooser.experts):
+        taken[expert] = 0
+    highest = 0.0
+    for rank in range(choices.active):
+        best = _best_untaken(logits, taken, chooser.experts)
         taken[best] = 1
-        highest = logits[best] if rank == 0 else highest
-    total, choice = 0.0, row * routes.active
-    for expert in range(router.experts):
-        if taken[expert] or not router.renormalises:
+        if rank == 0:
+            highest = logits[best]
+    total = 0.0
+    for expert in range(chooser.experts):
+        if taken[expert] or not chooser.renormalises:
             logits[expert] = math.exp(logits[expert] - highest)
             total += logits[expert]
-    for expert in range(router.experts):
+    choice = row * choices.active
+    for expert in range(chooser.experts):
         if taken[expert]:
-            routes.chosen[choice], routes.shares[choice] = expert, logits[expert] / total
+            choices.chosen[choice] = expert
+            choices.shares[choice] = logits[expert] / total
             choice += 1
 
 
 @compiled
 def add_and_route_row(
-    row: int, scratch: Pointer, branch: Output, join: Join, router: ExpertGate, routes: ExpertChoices, target: Input
+    row: int, scratch: Pointer, branch: Output, join: Join, chooser: ExpertGate, choices: ExpertChoices, target: Input
 ) -> None:
     join_output(row, scratch, branch, join)
-    _choose(row, scratch, branch.width, scratch + branch.width, router, routes)
+    logits = scratch + branch.width
+    _score_experts(scratch, branch.width, logits, chooser)
+    _choose(row, logits, chooser, choices)
     write_input(target, row, scratch)
 
 
@@ -76,43 +97,54 @@ def group_rows(
     scratch: Pointer,
     rows: Pointer,
     experts: int,
-    routes: ExpertChoices,
+    choices: ExpertChoices,
     groups: Pointer,
     group_count: Pointer,
 ) -> None:
-    """Sort the choices by expert, and fill in the launches' row groups."""
-    cursors, choices = pointer_to(np.int64, scratch), rows[0] * routes.active
+    """Give every choice a place, with a counting sort by expert, and fill in the launches' row groups."""
+    choice_count = rows[0] * choices.active
+    sizes = pointer_to(np.int64, scratch)
+    next_places = sizes + experts
     for expert in range(experts):
-        cursors[expert] = 0
-    for choice in range(choices):
-        cursors[routes.chosen[choice]] += 1
-    count = first = 0
+        sizes[expert] = 0
+    for choice in range(choice_count):
+        sizes[choices.chosen[choice]] += 1
+
+    count = first_place = 0
     for expert in range(experts):
-        size, cursors[expert] = cursors[expert], first
-        if size:
-            groups[3 * count], groups[3 * count + 1], groups[3 * count + 2] = expert, first, size
-            count, first = count + 1, first + size
+        next_places[expert] = first_place
+        if sizes[expert]:
+            group = groups + 3 * count  # a row of `RowGroups.table`
+            group[0], group[1], group[2] = expert, first_place, sizes[expert]
+            count += 1
+            first_place += sizes[expert]
     group_count[0] = count
-    for choice in range(choices):
-        expert = routes.chosen[choice]
-        routes.places[choice], routes.expert_at[cursors[expert]] = cursors[expert], expert
-        cursors[expert] += 1
+
+    for choice in range(choice_count):
+        expert = choices.chosen[choice]
+        place = next_places[expert]
+        choices.places[choice] = place
+        choices.expert_at[place] = expert
+        next_places[expert] += 1
 
 
 @compiled
-def spread_row(row: int, _scratch: Pointer, source: Input, routes: ExpertChoices, target: Input) -> None:
+def spread_row(row: int, _scratch: Pointer, source: Input, choices: ExpertChoices, target: Input) -> None:
+    """Copy a quantised row to each of its places."""
     width = source.rotation.width
-    for choice in range(row * routes.active, (row + 1) * routes.active):
-        place = routes.places[choice]
+    for choice in range(row * choices.active, (row + 1) * choices.active):
+        place = choices.places[choice]
         target.scales[place] = source.scales[row]
         for at in range(0, width, PANEL):
             store(target.codes + place * width + at, load_wide(source.codes + row * width + at, PANEL))
 
 
 @compiled
-def gate_place(place: int, scratch: Pointer, gate_up: Output, gate: Gate, routes: ExpertChoices, target: Input) -> None:
-    """Experts' inner channels have nothing in common, so each has its own means and smoothing."""
-    expert, shared = routes.expert_at[place], target.rotation
+def gate_place(
+    place: int, scratch: Pointer, gate_up: Output, gate: Gate, choices: ExpertChoices, target: Input
+) -> None:
+    """Gate one place. The inner channels of two experts are unrelated, so each expert has its own smoothing."""
+    expert, shared = choices.expert_at[place], target.rotation
     apply_gate(place, scratch, gate_up, gate, expert)
     own = expert * shared.width
     rotation = Rotation(shared.channel_scales + own, shared.mix, shared.parts, shared.width, shared.shifts + own)
@@ -121,12 +153,13 @@ def gate_place(place: int, scratch: Pointer, gate_up: Output, gate: Gate, routes
 
 @compiled
 def mix_and_norm_row(
-    row: int, scratch: Pointer, down: Output, routes: ExpertChoices, join: Join, target: Input
+    row: int, scratch: Pointer, down: Output, choices: ExpertChoices, join: Join, target: Input
 ) -> None:
+    """Add up a row's experts by their shares, join that to the residual stream, and norm it for the next launch."""
     for at in range(0, down.width, LANES):
         store(scratch + at, full(0.0))
-    for choice in range(row * routes.active, (row + 1) * routes.active):
-        place, expert, share = routes.places[choice], routes.chosen[choice], routes.shares[choice]
+    for choice in range(row * choices.active, (row + 1) * choices.active):
+        place, expert, share = choices.places[choice], choices.chosen[choice], choices.shares[choice]
         for at in range(0, down.width, LANES):
             store(scratch + at, multiply_add(read_output(down, place, at, expert), share, load(scratch + at)))
     join_branch(row, scratch, join, down.width)

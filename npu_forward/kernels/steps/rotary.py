@@ -23,6 +23,7 @@ class Rotary(NamedTuple):
 def compute_turns(
     row: int, _scratch: Pointer, positions: Pointer, frequencies: Pointer, magnitude: float, rotary: Rotary
 ) -> None:
+    """The cosines and sines of a row's position, which all its heads and layers share."""
     turns = rotary.turns + row * 2 * rotary.pairs
     for pair in range(rotary.pairs):
         angle = positions[row] * frequencies[pair]  # float64
@@ -34,16 +35,16 @@ def compute_turns(
 def _turn(head: Pointer, row: int, rotary: Rotary) -> None:
     turns = rotary.turns + row * 2 * rotary.pairs
     for at in range(0, rotary.pairs, LANES):
-        left = rotary.pairs - at
-        cosine, sine = load_first(turns + at, left), load_first(turns + rotary.pairs + at, left)
-        low, high = load_first(head + at, left), load_first(head + rotary.pairs + at, left)
-        store_first(head + at, low * cosine - high * sine, left)
-        store_first(head + rotary.pairs + at, high * cosine + low * sine, left)
+        remaining = rotary.pairs - at
+        cosine, sine = load_first(turns + at, remaining), load_first(turns + rotary.pairs + at, remaining)
+        low, high = load_first(head + at, remaining), load_first(head + rotary.pairs + at, remaining)
+        store_first(head + at, low * cosine - high * sine, remaining)
+        store_first(head + rotary.pairs + at, high * cosine + low * sine, remaining)
 
 
 @compiled
 def _norm_head(head: Pointer, norm: Norm, spare: Pointer) -> None:
-    """The next head follows at once, so this one is normed in a padded copy."""
+    """Heads lie side by side with no padding, which `rms_norm` needs, so the head is normed in a copy."""
     for at in range(0, norm.width, LANES):
         store(spare + at, load_first(head + at, norm.width - at))
     rms_norm(spare, spare, norm, norm.width)
@@ -61,11 +62,12 @@ def place_row(
     shape, spare = layer.shape, scratch + qkv.width
     heads = shape.kv_heads * shape.group
     for head in range(heads + shape.kv_heads):
-        if query_norm.width:
+        if query_norm.width:  # a model norms both its queries and its keys, or neither
             _norm_head(scratch + head * shape.size, query_norm if head < heads else key_norm, spare)
         _turn(scratch + head * shape.size, row, rotary)
     for head in range(heads):
         put_query(layer, row, head, scratch + head * shape.size)
     for kv_head in range(shape.kv_heads):
         key = scratch + (heads + kv_head) * shape.size
-        put_key_value(layer, row, kv_head, key, key + shape.kv_heads * shape.size, spare)
+        value = key + shape.kv_heads * shape.size
+        put_key_value(layer, row, kv_head, key, value, spare)

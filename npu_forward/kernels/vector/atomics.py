@@ -12,6 +12,8 @@ from npu_forward.kernels.vector.types import I32, call
 
 @primitive
 def fetch_add(_typing: Any, cell: Any, amount: Any) -> Any:
+    """Add to a cell, and return what it held before."""
+
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         return builder.atomic_rmw("add", *values, "seq_cst")
 
@@ -49,6 +51,8 @@ def yield_core(_typing: Any) -> Any:
 
 @primitive
 def call_entry_point(_typing: Any, address: Any, task: Any, scratch: Any, words: Any) -> Any:
+    """Run one task of a kernel. `address` is that of its entry point, and `words` that of its arguments."""
+
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         function = ir.FunctionType(ir.VoidType(), [value.type for value in values[1:]])
         builder.call(builder.inttoptr(values[0], function.as_pointer()), values[1:])

@@ -11,10 +11,13 @@ from npu_forward.kernels.vector.memory import lanes_below
 from npu_forward.kernels.vector.types import I32, LANES, Vector, VectorType, call, constant, operands, shuffle, suffix
 
 LOG2_E = 1.4426950408889634
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer (ties to even) in a float's low bits
+_MANTISSA_BITS = 23
+_ROUNDER = 1.5 * 2**_MANTISSA_BITS  # adding it leaves the nearest integer (ties to even) in a float's low bits
 
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """A code generator that calls `emit(builder, *operands)`, with scalar arguments spread over all lanes."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(builder, *operands(context, builder, signature, values))
 
@@ -33,14 +36,19 @@ def _fused(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return call(builder, f"llvm.fmuladd.{suffix(left.type)}", left.type, left, right, addend)
 
 
+def _magnitude(builder: Any, vector: Any) -> Any:
+    return call(builder, f"llvm.fabs.{suffix(vector.type)}", vector.type, vector)
+
+
 @primitive
 def full(_typing: Any, value: Any) -> Any:
-    """`LANES` floats."""
+    """A vector of `LANES` floats that all have this value."""
     return VectorType(types.float32, LANES)(value), _lanewise(lambda _builder, vector: vector)
 
 
 @primitive
 def full_wide(_typing: Any, value: Any, lanes: Any) -> Any:
+    """Like `full`, with a constant number of lanes."""
     result = VectorType(types.float32, lanes.literal_value)
     return result(value, lanes), _lanewise(lambda _builder, vector, _lanes: vector)
 
@@ -62,7 +70,7 @@ def multiply_add(_typing: Any, vector: Any, factor: Any, addend: Any) -> Any:
 
 @primitive
 def absolute(_typing: Any, vector: Any) -> Any:
-    return vector(vector), _lanewise(lambda builder, x: call(builder, f"llvm.fabs.{suffix(x.type)}", x.type, x))
+    return vector(vector), _lanewise(_magnitude)
 
 
 @primitive
@@ -70,9 +78,10 @@ def keep_between(_typing: Any, vector: Any, first: Any, end: Any, otherwise: Any
     """Lanes `first` to `end - 1` of `vector`, and `otherwise` in the rest."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        before, inside = (lanes_below(builder, bound, vector.lanes) for bound in values[1:3])
+        below_first = lanes_below(builder, values[1], vector.lanes)
+        below_end = lanes_below(builder, values[2], vector.lanes)
         kept, _, _, filler = operands(context, builder, signature, values)
-        return builder.select(builder.and_(builder.not_(before), inside), kept, filler)
+        return builder.select(builder.and_(builder.not_(below_first), below_end), kept, filler)
 
     return vector(vector, types.int64, types.int64, otherwise), generate
 
@@ -119,16 +128,21 @@ def butterfly(_typing: Any, vector: Any, distance: Any) -> Any:
 
 
 def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
-    """Fold the upper half onto the lower until one lane is left."""
+    """A primitive that folds the upper half of a vector onto the lower until one lane is left."""
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         vector = values[0]
-        while half := vector.type.count // 2:
-            low, high = (shuffle(builder, vector, range(start, start + half)) for start in (0, half))
+        while vector.type.count > 1:
+            half = vector.type.count // 2
+            low = shuffle(builder, vector, range(half))
+            high = shuffle(builder, vector, range(half, 2 * half))
             vector = combine(builder, low, high)
         return builder.extract_element(vector, I32(0))
 
-    return primitive(lambda _typing, vector: (vector.element(vector), generate))
+    def reduce_lanes(_typing: Any, vector: Any) -> Any:
+        return vector.element(vector), generate
+
+    return primitive(reduce_lanes)
 
 
 lane_sum = _reduction(lambda builder, low, high: builder.fadd(low, high))
@@ -147,12 +161,15 @@ def exp2(exponent: Vector) -> Vector:
     exponent = maximum(exponent, -100.0)
     rounded = exponent + _ROUNDER
     fraction = exponent - (rounded - _ROUNDER)
+    # A polynomial for 2 ** fraction, between -0.5 and 0.5.
     power = multiply_add(fraction, 1.3264727e-3, 9.6715126e-3)
     power = multiply_add(power, fraction, 5.5507337e-2)
     power = multiply_add(power, fraction, 2.4022242e-1)
     power = multiply_add(power, fraction, 6.9314698e-1)
     power = multiply_add(power, fraction, 1.0)
-    return reinterpret(np.float32, reinterpret(np.int32, power) + (reinterpret(np.int32, rounded) << 23))
+    # The whole part of the exponent is in the low bits of `rounded`. It is added to the exponent field of `power`.
+    whole_part = reinterpret(np.int32, rounded) << _MANTISSA_BITS
+    return reinterpret(np.float32, reinterpret(np.int32, power) + whole_part)
 
 
 @compiled

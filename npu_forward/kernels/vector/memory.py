@@ -21,6 +21,8 @@ def row_addresses(builder: Any, start: Any, stride: Any, rows: int) -> list[Any]
 
 
 def _loader(pointer: Any, lanes: int) -> tuple[VectorType, Any]:
+    """The result type and the code generator of a load."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
         return builder.load(builder.bitcast(values[0], vector.as_pointer()), align=1)
@@ -30,14 +32,14 @@ def _loader(pointer: Any, lanes: int) -> tuple[VectorType, Any]:
 
 @primitive
 def load(_typing: Any, pointer: Any) -> Any:
-    """`LANES` elements."""
+    """Load `LANES` elements."""
     result, generate = _loader(pointer, LANES)
     return result(pointer), generate
 
 
 @primitive
 def load_wide(_typing: Any, pointer: Any, lanes: Any) -> Any:
-    """A constant number of elements, which may fill several registers."""
+    """Load a constant number of elements, which may fill several registers."""
     result, generate = _loader(pointer, lanes.literal_value)
     return result(pointer, lanes), generate
 
@@ -84,7 +86,7 @@ def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
 
 @primitive
 def load_first(_typing: Any, pointer: Any, count: Any) -> Any:
-    """Up to `LANES` elements, then zeros."""
+    """Load the first `count` of `LANES` elements. The other lanes are 0, and their memory is not touched."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
@@ -128,12 +130,16 @@ def address_of(_typing: Any, pointer: Any) -> Any:
 
 def _prefetcher(for_writing: bool, locality: int) -> Callable[..., Any]:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        address, data = builder.bitcast(values[0], I8.as_pointer()), I32(1)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(int(for_writing)), I32(locality), data)
+        address = builder.bitcast(values[0], I8.as_pointer())
+        is_data = I32(1)  # as opposed to instructions
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(int(for_writing)), I32(locality), is_data)
 
-    return primitive(lambda _typing, pointer: (types.void(pointer), generate))
+    def prefetch_line(_typing: Any, pointer: Any) -> Any:
+        return types.void(pointer), generate
+
+    return primitive(prefetch_line)
 
 
-# Any address is safe for both.
+# A prefetch never faults, so any address is safe.
 prefetch = _prefetcher(for_writing=False, locality=2)  # starts reading a line into the second-level cache
 prefetch_to_write = _prefetcher(for_writing=True, locality=3)  # starts taking a line from other cores

@@ -9,33 +9,50 @@ from npu_forward.kernels.vector.dots import FORM, join_registers
 from npu_forward.kernels.vector.lanes import exp2, multiply_add
 from npu_forward.kernels.vector.types import I16, I32, LANES, Vector, call, shuffle
 
-_FLOOR_QUIETLY, _CURRENT_ROUNDING = I32(9), I32(4)
+# Immediate operands of AVX-512 instructions.
+_FLOOR_QUIETLY = I32(9)  # round down, and raise no precision exception
+_CURRENT_ROUNDING = I32(4)
+_ALL_LANES = I16(-1)
 
 
 def _by_register(builder: Any, name: str, vectors: Any, *options: Any) -> Any:
-    """An AVX-512 instruction on every lane."""
+    """Emit an AVX-512 instruction for each register's worth of these vectors, and join the results."""
+    intrinsic = f"llvm.x86.avx512.mask.{name}.ps.512"
     registers = []
     for first in range(0, vectors[0].type.count, LANES):
         operands = [shuffle(builder, vector, range(first, first + LANES)) for vector in vectors]
-        unmasked = (ir.Constant(operands[0].type, None), I16(-1), _CURRENT_ROUNDING)
-        name_there = f"llvm.x86.avx512.mask.{name}.ps.512"
-        registers.append(call(builder, name_there, operands[0].type, *operands, *options, *unmasked))
+        register = operands[0].type
+        masked_lanes = ir.Constant(register, None)  # what masked lanes would hold, if there were any
+        registers.append(
+            call(builder, intrinsic, register, *operands, *options, masked_lanes, _ALL_LANES, _CURRENT_ROUNDING)
+        )
     return join_registers(builder, registers)
 
 
 @primitive
 def _above_floor(_typing: Any, vector: Any) -> Any:
-    return vector(vector), lambda _context, builder, _, values: _by_register(builder, "reduce", values, _FLOOR_QUIETLY)
+    """vector - floor(vector)"""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return _by_register(builder, "reduce", values, _FLOOR_QUIETLY)
+
+    return vector(vector), generate
 
 
 @primitive
 def _times_two_to_the_floor(_typing: Any, vector: Any, exponent: Any) -> Any:
-    return vector(vector, exponent), lambda _context, builder, _, values: _by_register(builder, "scalef", values)
+    """vector * 2 ** floor(exponent)"""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return _by_register(builder, "scalef", values)
+
+    return vector(vector, exponent), generate
 
 
 @compiled
 def _short_exp2(exponent: Vector) -> Vector:
     fraction = _above_floor(exponent)
+    # A polynomial for 2 ** fraction, between 0 and 1.
     power = multiply_add(fraction, 1.3426684e-2, 5.2242474e-2)
     power = multiply_add(power, fraction, 2.4128021e-1)
     power = multiply_add(power, fraction, 6.9304484e-1)

@@ -46,6 +46,7 @@ def shuffle(builder: Any, first: Any, lanes: Any, second: Any = None) -> Any:
 
 
 def splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    """A vector with `scalar` in every lane."""
     single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
     return shuffle(builder, single, [0] * lanes)
 
@@ -64,19 +65,26 @@ def suffix(vector: Any) -> str:
 def operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     """The arguments as vectors of the result's type."""
     result = signature.return_type
-    return [
-        value
-        if isinstance(given, VectorType)
-        else splat(builder, context.cast(builder, value, given, result.element), result.lanes)
-        for value, given in zip(values, signature.args, strict=True)
-    ]
+    vectors = []
+    for value, given in zip(values, signature.args, strict=True):
+        if isinstance(given, VectorType):
+            vectors.append(value)
+        else:
+            scalar = context.cast(builder, value, given, result.element)
+            vectors.append(splat(builder, scalar, result.lanes))
+    return vectors
 
 
 def _define(operations: list[Any], on_floats: str | None, on_integers: str | None) -> None:
+    """Make Python operators work on vectors, as the `IRBuilder` methods with these names."""
+
     class Template(AbstractTemplate):  # type: ignore[misc]
         def generic(self, arguments: Any, _keywords: Any) -> Any:
             vectors = {argument for argument in arguments if isinstance(argument, VectorType)}
-            return vectors.pop()(*arguments) if len(vectors) == 1 else None
+            if len(vectors) != 1:
+                return None
+            [result] = vectors
+            return result(*arguments)  # calling a Numba type makes a signature that returns it
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         instruction = on_floats if signature.return_type.is_float else on_integers
@@ -101,6 +109,8 @@ _define([operator.rshift], None, "lshr")  # shifts zeros in
 @infer_global(operator.add)
 @infer_global(operator.iadd)
 class _PointerOffset(AbstractTemplate):  # type: ignore[misc]
+    """`pointer + n` moves by n elements, as in C."""
+
     def generic(self, arguments: Any, _keywords: Any) -> Any:
         pointer, offset = arguments
         if isinstance(pointer, types.CPointer) and isinstance(offset, types.Integer):

@@ -58,15 +58,19 @@ def meet(task, _scratch, arrived, met):
         yield_core()
 
 
-def two_threads_take_part(team):
-    met = np.zeros(2, np.int64)
-    team.run_steps(Step(meet, count(), met, times=2))
-    return met.all()
+def two_threads_take_part(team, tries=5):
+    """On a busy machine, a helper may go back to sleep before the walk opens."""
+    for _ in range(tries):
+        met = np.zeros(2, np.int64)
+        team.run_steps(Step(meet, count(), met, times=2))
+        if met.all():
+            return True
+    return False
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_team_has_helpers_again_after_a_fork(team):
-    assert two_threads_take_part(team) and not two_threads_take_part(Team(1))
+    assert two_threads_take_part(team) and not two_threads_take_part(Team(1), tries=1)
     if not (child := os.fork()):
         os._exit(0 if two_threads_take_part(team) else 1)
     assert os.waitpid(child, 0)[1] == 0

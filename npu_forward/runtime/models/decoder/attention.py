@@ -18,30 +18,40 @@ from npu_forward.runtime.models.wiring import RowSet, Wired
 
 class AttentionMixer:
     def __init__(
-        self, store: KvStore, layers: Sequence[int], max_rows: int, context: int, sparse_threshold: float | None = None
+        self,
+        store: KvStore,
+        layers: Sequence[int],
+        max_rows: int,
+        context: int,
+        sparse_threshold: float | None = None,
+        threads: int = 1,
     ) -> None:
         """Each of the model's `layers` gets a column of the store, in order. `context` chooses the rope's factors."""
         self._windows, self._layers, self._context = store.windows, list(layers), context
         pool = store.pool
         sealed = Sealed(pool.sealed_as, pool.memory) if pool.sealed_as else None
-        plain = (store.open_pool or pool).memory
-        self._attention = Attention(pool.shape, plain, len(layers), max_rows, sealed, sparse_threshold)
+        plain = (store.open_pool or pool).memory  # a quantised cache keeps its unfinished blocks in a pool of their own
+        self._attention = Attention(pool.shape, plain, len(layers), max_rows, sealed, sparse_threshold, threads)
         self._rotaries: dict[Rope, Rotary] = {}
-        self._scoring: dict[Step, Callable[[], list[Step]]] = {}  # by the step that they follow
+        # For the last attention step of each layer, what builds the scoring steps that go after it.
+        self._scoring: dict[Step, Callable[[], list[Step]]] = {}
 
     def entry(self, parts: Parts, layer: int) -> Wired:
         decoder = parts.decoder
         return parts.wire(f"layers.{layer}.attn_qkv", decoder.hidden_size, sum(decoder.qkv_sizes.values()), parts.rows)
 
     def mix(self, parts: Parts, layer: int, entry: Wired, results: RowSet) -> Mixed:
-        decoder, name, column = parts.decoder, f"layers.{layer}", self._layers.index(layer)
+        decoder, name = parts.decoder, f"layers.{layer}"
+        column = self._layers.index(layer)
         out = parts.wire(f"{name}.attn_out", decoder.qkv_sizes["q"], decoder.hidden_size, results)
-        head_norms = [parts.norm(f"{name}.{part}_norm", decoder.head_dim, decoder.qk_norm) for part in "qk"]
+        query_norm = parts.norm(f"{name}.q_norm", decoder.head_dim, present=decoder.qk_norm)
+        key_norm = parts.norm(f"{name}.k_norm", decoder.head_dim, present=decoder.qk_norm)
         sinks = parts.tensors.vector(f"{name}.sinks", decoder.num_attention_heads) if decoder.sinks else None
         cached = self._attention.layer(column, decoder.attention_scale)
-        work = self._attention.plan(self._windows[column], wanted_only=results is not parts.rows)
+        drops_rows = results is not parts.rows
+        work = self._attention.plan(self._windows[column], wanted_only=drops_rows)
         rotary = self._rotary(parts, decoder.rope(layer))
-        place = Step(place_row, entry.output, *head_norms, rotary, cached, over=parts.rows.count)
+        place = Step(place_row, entry.output, query_norm, key_norm, rotary, cached, over=parts.rows.count)
         attending = self._attention.steps(cached, work, out.input, results.count, sinks)
         self._scoring[attending[-1]] = partial(self._attention.scoring_steps, cached, work, sinks)
         return Mixed([place, *attending, out.launch], out.output, work.origins)
@@ -57,10 +67,21 @@ class AttentionMixer:
 
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
         spans = []
-        for tokens, cache, wanted, sparse_end, scoring in chunks:
+        for chunk in chunks:
+            cache = chunk.cache
             table, sealed_table = cache.tables
-            sparse_slots = sparse_end if cache.position < sparse_end else 0  # eviction makes slots start over
-            spans.append(Span(len(tokens), cache.slots, table, wanted, 0, sealed_table, sparse_slots, scoring))
+            # Past the sparse part, eviction may bring the slots back below its end, so the position decides.
+            is_sparse = cache.position < chunk.sparse_end
+            span = Span(
+                rows=len(chunk.tokens),
+                first_slot=cache.slots,
+                table=table,
+                wanted=chunk.wanted,
+                sealed_table=sealed_table,
+                sparse_end=chunk.sparse_end if is_sparse else 0,
+                scoring=chunk.scoring,
+            )
+            spans.append(span)
         self._attention.set_spans(spans)
 
     def with_scores(self, program: Program) -> Program:

@@ -43,16 +43,19 @@ class ForwardPass:
         sealed_as = sealed_format(options, shape)
         if sealed_as and sealed_as.keys.by_column:
             check_keys_by_token(pack, decoder, bits=4 if sealed_as.keys.nibbles else 8)
-        self.pool = PagePool(shape, int(pool_bytes // page_bytes(shape, sealed_as)), sealed_as, lease.device.memory)
+        pages = int(pool_bytes // page_bytes(shape, sealed_as))
+        self.pool = PagePool(shape, pages, sealed_as, lease.device.memory)
         self.store = KvStore(self.pool, self._windows)
         self.new_cache = self.store.new_cache
         self.eviction = self._eviction(options.kv_budget)
-        self.context, self.max_length = self._lengths(options.ctx_size)  # of a prompt, and with its answer
-        self.is_sparse = (options.sparse_prefill or 1) < 1
+        self.context, self.max_length = self._lengths(options.ctx_size)
+        self.is_sparse = options.sparse_prefill is not None and options.sparse_prefill < 1
         self.limits = JobLimits(self.context, self.vocabulary, is_causal=not self.is_sparse)
         threshold = options.sparse_prefill if self.is_sparse else None
-        asked = options.ctx_size or decoder.max_position_embeddings  # longrope must not depend on free memory
-        self._attention = AttentionMixer(self.store, range(self.layers), MAX_ROWS, asked, threshold)
+        # Longrope picks its factors by the context that was asked for, so that they do not depend on free memory.
+        asked = options.ctx_size or decoder.max_position_embeddings
+        threads = lease.device.team.threads
+        self._attention = AttentionMixer(self.store, range(self.layers), MAX_ROWS, asked, threshold, threads)
         mixers = dict.fromkeys(range(self.layers), self._attention)
         self._model = DecoderProgram(pack, decoder, mixers, Wiring(MAX_ROWS))
 
@@ -64,7 +67,8 @@ class ForwardPass:
         for chunk in chunks:
             chunk.cache.reserve(len(chunk.tokens))
         self._model.begin_pass(chunks)
-        self.lease.run(self._scoring_program if any(chunk.scoring for chunk in chunks) else self._model.program)
+        needs_scores = any(chunk.scoring for chunk in chunks)
+        self.lease.run(self._scoring_program if needs_scores else self._model.program)
         for chunk in chunks:
             chunk.cache.advance(len(chunk.tokens))
         return self._model.logits[: sum(chunk.wanted for chunk in chunks)]
@@ -79,16 +83,20 @@ class ForwardPass:
         return Eviction(round_up(budget, BLOCK)) if budget else None
 
     def _lengths(self, asked: int | None) -> tuple[int, int]:
-        trained, pages_needed = self.decoder.max_position_embeddings, self.new_cache().pages_needed
-        if asked and asked > (longest := self.decoder.rope_parameters.longest_context):
+        """The most tokens in a prompt, and the most in a prompt with its answer."""
+        longest = self.decoder.rope_parameters.longest_context
+        if asked and asked > longest:
             raise InputError(f"ctx_size {asked} is more than the model's context of {longest} tokens")
-        wanted = asked or trained
+        wanted = asked or self.decoder.max_position_embeddings
+        pages_needed = self.new_cache().pages_needed
+        # How many of the lengths from 1 to `wanted` fit in the pool, which is also the longest that does.
         held = bisect.bisect_right(range(1, wanted + 1), self.pool.pages, key=pages_needed)
         if not held:
             needed = pages_needed(1) * self.pool.page_bytes / MEGABYTE
             raise InputError(f"the KV pool is too small for this model; it needs at least {needed:.2f} MB")
-        runs_on = self.eviction is not None and self.eviction.most_slots <= held
+        # With eviction an answer can outgrow the pool, provided that the pool holds what eviction keeps.
+        outgrows_pool = self.eviction is not None and self.eviction.most_slots <= held
         if held < wanted:
-            limited = "a prompt is limited" if runs_on else "the context is cut"
+            limited = "a prompt is limited" if outgrows_pool else "the context is cut"
             logger().info(f"{limited} to {held} tokens, which is what the KV pool holds")
-        return held, wanted if runs_on else held
+        return held, wanted if outgrows_pool else held

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,33 +21,53 @@ from npu_forward.kernels.steps.experts import (
     spread_row,
 )
 from npu_forward.kernels.steps.projection import Input, Output
+from npu_forward.runtime.models.decoder.families.config import DecoderConfig
 from npu_forward.runtime.models.decoder.mixer import Mixer
 from npu_forward.runtime.models.decoder.parts import Parts
 from npu_forward.runtime.models.wiring import RowSet, Wired, Wiring
 
-_GELU = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 * x)
+# GELU's tanh form as a sigmoid, since (1 + tanh(x)) / 2 is sigmoid(2 * x).
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = _GELU_LINEAR * 0.044715
+
+
+class _Joins(NamedTuple):
+    """Where a layer's two branches enter the residual stream."""
+
+    after_mixer: Join
+    after_feed_forward: Join
+
+
+def _gate_of(decoder: DecoderConfig) -> Gate:
+    limit, up_offset = float(decoder.swiglu_limit), float(decoder.up_offset)
+    if "gelu" in decoder.hidden_act:
+        return Gate(_GELU_LINEAR, _GELU_CUBIC, limit, up_offset)
+    return Gate(float(decoder.swiglu_alpha), 0.0, limit, up_offset)
 
 
 class Layers:
     def __init__(self, parts: Parts, mixers: Mapping[int, Mixer], shows_floats: bool = False) -> None:
-        """`mixers` has that of each layer that will be asked for."""
+        """`mixers` maps the index of each layer that will be built to its mixer."""
         self._parts, self._mixers = parts, mixers
-        self.mixers = list(dict.fromkeys(mixers.values()))  # each one once
-        decoder = parts.decoder
-        linear, cubic = (_GELU, _GELU * 0.044715) if "gelu" in decoder.hidden_act else (decoder.swiglu_alpha, 0)
-        self._gate = Gate(*map(float, (linear, cubic, decoder.swiglu_limit, decoder.up_offset)))
-        active = decoder.num_experts_per_tok
-        places = len(parts.hidden) * active
+        self.mixers = list(dict.fromkeys(mixers.values()))  # without repeats
+        self._gate = _gate_of(parts.decoder)
+        active = parts.decoder.num_experts_per_tok
+        places = len(parts.hidden) * active  # each row takes a place in the launch of every expert that it chose
         self.expert_wiring = Wiring(places, shows_floats)
-        chosen, placed, expert_at = np.zeros((3, places), np.int64)
-        self.choices = ExpertChoices(active, chosen, np.zeros(places, np.float32), placed, expert_at)
+        self.choices = ExpertChoices(
+            active,
+            chosen=np.zeros(places, np.int64),
+            shares=np.zeros(places, np.float32),
+            places=np.zeros(places, np.int64),
+            expert_at=np.zeros(places, np.int64),
+        )
 
     def entry(self, index: int) -> tuple[Norm, Wired]:
         """A layer's first norm and launch. The step before the layer does that norm."""
         return self._parts.norm(f"layers.{index}.attn_norm"), self._mixers[index].entry(self._parts, index)
 
     def opening(self, multiplier: float, norm: Norm, target: Input) -> list[Step]:
-        """For the start of the pass. Ask once every layer has its steps."""
+        """The steps that run before the first layer. Call this after `layer` has been called for every layer."""
         parts = self._parts
         steps = [step for mixer in self.mixers for step in mixer.opening_steps(parts)]
         return [*steps, Step(enter_row, parts.hidden, multiplier, norm, target, over=parts.rows.count)]
@@ -60,40 +81,44 @@ class Layers:
             branch_norm = parts.norm(f"{name}.{branch}_post_norm", present=decoder.branch_norms)
             return Join(parts.hidden, mixed.origins, branch_norm, float(decoder.residual_multiplier), norm)
 
-        joins = join("attn", parts.norm(f"{name}.ffn_norm")), join("ffn", next_norm)
+        joins = _Joins(join("attn", parts.norm(f"{name}.ffn_norm")), join("ffn", next_norm))
         feed_forward = self._routed if decoder.experts(index) else self._dense
         return [entry.launch, *mixed.steps, *feed_forward(index, rows, mixed.output, joins, target)]
 
-    def _dense(self, index: int, rows: RowSet, attended: Output, joins: tuple[Join, Join], target: Input) -> list[Step]:
-        width, inner = self._parts.decoder.hidden_size, round_up(self._parts.decoder.inner_size(index), PANEL)
+    def _dense(self, index: int, rows: RowSet, attended: Output, joins: _Joins, target: Input) -> list[Step]:
+        decoder = self._parts.decoder
+        width, inner = decoder.hidden_size, round_up(decoder.inner_size(index), PANEL)
         gate_up = self._parts.wire(f"layers.{index}.ffn_gate_up", width, 2 * inner, rows)
         down = self._parts.wire(f"layers.{index}.ffn_down", inner, width, rows)
         return [
-            Step(add_and_norm_row, attended, joins[0], gate_up.input, over=rows.count),
+            Step(add_and_norm_row, attended, joins.after_mixer, gate_up.input, over=rows.count),
             gate_up.launch,
             Step(gate_row, gate_up.output, self._gate, down.input, over=rows.count),
             down.launch,
-            Step(add_and_norm_row, down.output, joins[1], target, over=rows.count),
+            Step(add_and_norm_row, down.output, joins.after_feed_forward, target, over=rows.count),
         ]
 
-    def _routed(
-        self, index: int, rows: RowSet, attended: Output, joins: tuple[Join, Join], target: Input
-    ) -> list[Step]:
-        decoder, tensors, choices, name = self._parts.decoder, self._parts.tensors, self.choices, f"layers.{index}"
-        width, inner, experts = decoder.hidden_size, round_up(decoder.inner_size(index), PANEL), decoder.num_experts
+    def _routed(self, index: int, rows: RowSet, attended: Output, joins: _Joins, target: Input) -> list[Step]:
+        decoder, tensors, name = self._parts.decoder, self._parts.tensors, f"layers.{index}"
+        width, inner = decoder.hidden_size, round_up(decoder.inner_size(index), PANEL)
+        experts, choices = decoder.num_experts, self.choices
+
         weights = tensors.tensor(f"{name}.router", (experts, round_up(width, PANEL)), np.float32)
         bias = tensors.vector(f"{name}.router_bias", experts) if decoder.mlp_bias else np.zeros(experts, np.float32)
-        router, groups = ExpertGate(weights, bias, experts, decoder.norm_topk_prob), RowGroups(experts)
-        stacked = tensors.projection(f"{name}.experts_gate_up", width, 2 * inner, experts)
-        ungrouped, gate_up = self._parts.wiring.wire(stacked, groups).input, self.expert_wiring.wire(stacked, groups)
-        stacked = tensors.projection(f"{name}.experts_down", inner, width, experts, own_inputs=True)
-        down = self.expert_wiring.wire(stacked, groups)
+        chooser = ExpertGate(weights, bias, experts, decoder.norm_topk_prob)
+
+        groups = RowGroups(experts)
+        gate_up_stack = tensors.projection(f"{name}.experts_gate_up", width, 2 * inner, experts)
+        down_stack = tensors.projection(f"{name}.experts_down", inner, width, experts, own_inputs=True)
+        ungrouped = self._parts.wiring.wire(gate_up_stack, groups).input  # rows are quantised here, then spread
+        gate_up = self.expert_wiring.wire(gate_up_stack, groups)
+        down = self.expert_wiring.wire(down_stack, groups)
         return [
-            Step(add_and_route_row, attended, joins[0], router, choices, ungrouped, over=rows.count),
+            Step(add_and_route_row, attended, joins.after_mixer, chooser, choices, ungrouped, over=rows.count),
             Step(group_rows, rows.count, experts, choices, groups.table, groups.count),
             Step(spread_row, ungrouped, choices, gate_up.input, over=rows.count),
             gate_up.launch,
             Step(gate_place, gate_up.output, self._gate, choices, down.input, over=rows.count, times=choices.active),
             down.launch,
-            Step(mix_and_norm_row, down.output, choices, joins[1], target, over=rows.count),
+            Step(mix_and_norm_row, down.output, choices, joins.after_feed_forward, target, over=rows.count),
         ]

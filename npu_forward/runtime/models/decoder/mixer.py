@@ -20,12 +20,14 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     cache: SequenceCache
     wanted: int = 1  # how many of the last ones need logits
-    sparse_end: int = 0  # of the prompt; see `sparse_prefill`
+    sparse_end: int = 0  # the prompt attends sparsely up to this position; see `sparse_prefill`
     scoring: Scoring | None = None
 
 
 class Mixed(NamedTuple):
-    steps: list[Step]  # from after the entry's launch, up to and with the launch that gives `output`
+    """A mixer's part of one layer."""
+
+    steps: list[Step]  # all that follows the entry's launch. The last is the launch that gives `output`.
     output: Output  # to be added to the residual stream
     origins: NDArray[np.int64]  # the row of the pass behind each row of the output
 
@@ -40,7 +42,7 @@ class Mixer(Protocol):
         """Every row of the pass updates the state. In the last layer, only the wanted rows have `results`."""
 
     def opening_steps(self, parts: Parts) -> list[Step]:
-        """For the start of the pass. Ask once every layer has its steps."""
+        """The steps that run before the first layer. Call this after `mix` has been called for every layer."""
 
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
         """Point the steps at these sequences' states."""

@@ -25,6 +25,7 @@ class Parts:
         return self.wiring.wire(self.tensors.projection(name, inputs, outputs), rows.groups)
 
     def norm(self, name: str, width: int | None = None, present: bool = True) -> Norm:
+        """The norm of this name, as wide as the model by default. One that is not `present` is skipped."""
         if not present:
             return _NO_NORM
         width = width or self.decoder.hidden_size

@@ -29,19 +29,26 @@ class DecoderProgram:
         self._mixers = layers.mixers
 
         # Each layer ends by norming its result for the next launch: the next layer's entry, or the head.
-        indices = range(decoder.num_hidden_layers)
+        layer_count = decoder.num_hidden_layers
         head = parts.wire("head", decoder.hidden_size, decoder.vocab_size, self._wanted)
-        norms, entries = zip(*map(layers.entry, indices), (parts.norm("final_norm"), head), strict=True)
+        entries = [layers.entry(index) for index in range(layer_count)]
+        entries.append((parts.norm("final_norm"), head))
         steps = []
-        for index in indices:
-            rows = self._wanted if index == indices[-1] else parts.rows
-            steps += layers.layer(index, entries[index], rows, norms[index + 1], entries[index + 1].input)
+        for index in range(layer_count):
+            _, entry = entries[index]
+            next_norm, next_entry = entries[index + 1]
+            rows = self._wanted if index == layer_count - 1 else parts.rows
+            steps += layers.layer(index, entry, rows, next_norm, next_entry.input)
+
         output, divisor = head.output, np.float32(decoder.logits_scaling)
         scaled = output._replace(column_scales=output.column_scales / divisor, bias=output.bias / divisor)
-        logits = head.output.sums.view(np.float32)
+        logits = output.sums.view(np.float32)  # each logit takes the place of its sum
         steps += [head.launch, Step(scale_row, scaled, logits, over=self._wanted.count)]
         self.logits: NDArray[np.float32] = logits[:, : decoder.vocab_size]
-        self.program = Program(layers.opening(decoder.embedding_scale, norms[0], entries[0].input) + steps)
+
+        first_norm, first_entry = entries[0]
+        opening = layers.opening(decoder.embedding_scale, first_norm, first_entry.input)
+        self.program = Program(opening + steps)
 
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
         tokens: list[int] = []
