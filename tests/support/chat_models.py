@@ -32,6 +32,9 @@ HERMES = template(
     opening="{% if enable_thinking is false %}<think></think>{% endif %}",
 )
 HERMES_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+# For `write_reciter`: it thinks, answers and calls a tool.
+SCRIPT = ["<think>", "\nLet me", " see.\n", "</think>", "\n\nIt is <b>bold</b>", " to ask.\n", "<tool_call>"]
+SCRIPT += ['\n{"name": "weather", ', '"arguments": {"city": "Oslo", ', '"hot": false}}\n', "</tool_call>"]
 
 
 def tokenizer_for(source, special=(), added=(), backend=None, special_tokens=None, context=None):

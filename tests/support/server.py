@@ -43,7 +43,8 @@ class Server:
 
     @property
     def engine(self):
-        [child] = psutil.Process(self.process.pid).children()
+        children = psutil.Process(self.process.pid).children()
+        [child] = [each for each in children if "npu_forward.tools.server.engine.process" in each.cmdline()]
         return child
 
     def chat(self, content="Hello", **options):

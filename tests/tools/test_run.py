@@ -1,7 +1,9 @@
 import json
+import os
 import signal
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from npu_forward.tools import run
 from tests.support import tiny
 from tests.support.commands import run_tool
+from tests.support.server import TIMEOUT
 
 SAMPLED = ["--temperature", "1", "--seed", "1", "-n", "30", "--no-eos"]
 
@@ -106,6 +109,74 @@ def test_standard_input_as_windows_saves_it_and_json_logs(npu_run, checkpoint):
     done = run_tool("run", "-m", checkpoint(), *SAMPLED, "--log-format", "json", stdin=stdin)
     assert done.stdout == npu_run("Why?\nTell me.", *SAMPLED)[1]
     assert [json.loads(line) for line in done.stderr.splitlines()][-1]["event"].startswith("prompt: ")
+
+
+def test_piped_text_goes_before_the_prompt(npu_run, checkpoint):
+    done = run_tool("run", "-m", checkpoint(), "Summarise", *SAMPLED, stdin=b"Some notes.\n")
+    assert done.stdout == npu_run("Some notes.\n\nSummarise", *SAMPLED)[1] != npu_run("Summarise", *SAMPLED)[1]
+
+
+def test_an_idle_standard_input_does_not_hang_a_script(checkpoint):
+    command = [sys.executable, "-m", "npu_forward.tools.run", "-m", checkpoint(), "-n", "1", "Hi"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+        assert process.wait(TIMEOUT) == 0
+
+
+def test_raw_text_keeps_its_line_ends(checkpoint):
+    done = run_tool("run", "-m", checkpoint(), "--raw", "--json", "-n", 1, stdin=b"a\r\nb\r\n")
+    assert json.loads(done.stdout)["prompt_tokens"] == 6
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16", "cp1252"])
+def test_standard_input_that_is_not_utf_8_is_refused(checkpoint, encoding):
+    done = run_tool("run", "-m", checkpoint(), stdin=("Why?" if "16" in encoding else "Café?").encode(encoding))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "not UTF-8" in done.stderr
+
+
+def test_a_huge_standard_input_is_refused_in_little_memory(checkpoint):
+    def peak_megabytes(text):
+        command = [sys.executable, "-m", "npu_forward.tools.run", "-m", checkpoint(), "-n", "1"]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        with process.stdin:
+            process.stdin.write(text)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        return process.returncode, usage.ru_maxrss >> 10
+
+    (fits, usual), (refused, peak) = peak_megabytes(b"Hi"), peak_megabytes(b"<|im_end|>" * 1_000_000)
+    assert (fits, refused) == (0, 1)
+    assert peak < usual + 150
+
+
+def test_a_schema_binds_the_answer(npu_run, tmp_path):
+    (tmp_path / "schema.json").write_text('\ufeff{"enum": ["yes", "no"]}', encoding="utf-8")
+    assert npu_run("Well?", "--schema", tmp_path / "schema.json")[1] in ('"yes"\n', '"no"\n')
+    (tmp_path / "schema.json").write_text("{")
+    assert "not valid JSON" in npu_run("Well?", "--schema", tmp_path / "schema.json")[2]
+
+
+def test_an_imported_model_runs_from_a_read_only_home(checkpoint, tmp_path):
+    arguments, home = ["run", "-m", checkpoint(), "Hi", *SAMPLED], {"NPU_FORWARD_HOME": str(tmp_path)}
+    expected = run_tool(*arguments, **home).stdout
+    for path in [tmp_path, *tmp_path.rglob("*")]:
+        path.chmod(0o555)
+    done = run_tool(*arguments, as_a_plain_user=True, **home)
+    assert (done.returncode, done.stdout) == (0, expected), done.stderr
+
+
+@pytest.mark.parametrize("module", ["cyclopts", "pydantic", "numpy", "numba"])
+def test_ctrl_c_during_any_import_ends_it_quietly(checkpoint, module):
+    script = f"""
+        import signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(lambda event, of: event == "import" and of[0] == "{module}" and signal.raise_signal(2))
+        from npu_forward.tools.entry import run
+        run()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script), "-m", checkpoint(), "-n", "1", "Hi"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    assert (done.returncode, done.stderr.strip()) == (130, b"")
 
 
 @pytest.mark.parametrize("interrupted", [True, False], ids=["Ctrl-C", "closed pipe"])

@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, override
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core.core_schema import ModelSchema
 
 from npu_forward.errors import InputError, first_problem
 from npu_forward.runtime.generation.chat.messages import ChatMessage, ChatSettings, LimitedSchema
@@ -25,6 +27,15 @@ class _Keywords(ChatSettings):
 
 
 _CHAT_KEYWORDS = (*ChatSettings.model_fields, "schema", "strict")
+
+
+class _ClosedModels(GenerateJsonSchema):
+    """A pydantic model drops the keys that it does not know, so writing them would only waste time."""
+
+    @override
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        described = super().model_schema(schema)
+        return {"additionalProperties": False} | described if "properties" in described else described
 
 
 def is_model_class(schema: Any) -> TypeGuard[type[BaseModel]]:
@@ -62,7 +73,7 @@ def request_of(prompts: Sequence[GivenPrompt], keywords: Mapping[str, Any], is_s
 def _conversation(messages: Any, keywords: Mapping[str, Any]) -> Conversation:
     fields = {name: keywords.get(name) for name in _CHAT_KEYWORDS} | {"messages": messages}
     if is_model_class(schema := fields["schema"]):
-        fields["schema"] = schema.model_json_schema()
+        fields["schema"] = schema.model_json_schema(schema_generator=_ClosedModels)
     try:
         asked = _Keywords.model_validate(fields)
     except ValidationError as error:

@@ -11,7 +11,7 @@ from tokenizers import processors
 from npu_forward import InputError, ModelError
 from npu_forward.runtime.text.chat_encoder import ChatEncoder
 from tests.support.chat_models import HERMES, tokenizer_for
-from tests.support.record_ids import AWKWARD, MODELS, RECORDED, conversation
+from tests.support.recording.inputs import AWKWARD, MODELS, RECORDED_IDS, conversation
 from tests.support.tiny import CHATML, SPECIAL_TOKENS, byte_tokenizer
 
 START, END = 257, 258
@@ -123,7 +123,7 @@ def test_awkward_text_gets_transformers_ids(model):
     config = json.loads(Path(hf_hub_download(model, "tokenizer_config.json")).read_bytes())
     backend = tokenizers.Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
     tokenizer = tokenizer_for(config["chat_template"], backend=backend)
-    recorded = json.loads(RECORDED.read_bytes())[model]
+    recorded = json.loads(RECORDED_IDS.read_bytes())[model]
     assert [tokenizer.encode(text) for text in AWKWARD] == recorded["raw"]
     assert [encode_chat(tokenizer, conversation(text)) for text in AWKWARD] == recorded["chat"]
     for text, ids in zip(AWKWARD, recorded["chat"], strict=True):  # special-token text changes only its own turn

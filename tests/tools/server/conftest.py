@@ -1,11 +1,8 @@
 import pytest
 
-from tests.support.chat_models import HERMES, write_reciter
+from tests.support.chat_models import HERMES, SCRIPT, write_reciter
 from tests.support.server import serving
 from tests.support.tiny import write_checkpoint
-
-SCRIPT = ["<think>", "\nLet me", " see.\n", "</think>", "\n\nIt is <b>bold</b>", " to ask.\n", "<tool_call>"]
-SCRIPT += ['\n{"name": "weather", ', '"arguments": {"city": "Oslo", ', '"hot": false}}\n', "</tool_call>"]
 
 
 @pytest.fixture(scope="session")

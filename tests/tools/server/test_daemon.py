@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import textwrap
 
@@ -9,8 +10,9 @@ import psutil
 import pytest
 
 from benchmarks.soak import faults, soak
+from npu_forward.runtime.importing.importer import import_model
 from tests.support.server import TIMEOUT, serving, wait_until
-from tests.support.tiny import random_ids
+from tests.support.tiny import random_ids, write_checkpoint
 
 pytestmark = pytest.mark.slow
 ENDLESS = {"prompt": "a", "ignore_eos": True}
@@ -35,6 +37,35 @@ def test_a_dead_engine_fails_its_requests_and_is_restarted(babbler):
         wait_until(lambda: server.fetch("/health")[0] == 200)
         assert server.complete(max_tokens=9).choices == before and server.metric("engine_restarts_total") == 1
         assert any("died" in json.loads(line)["event"] for line in server.log.splitlines())
+
+
+def test_a_stopped_engine_is_noticed_reported_and_restarted(babbler):
+    with serving(babbler) as server:
+        stopped = server.engine
+        stopped.suspend()
+        assert server.fetch("/v1/completions", ENDLESS)[0] == 503
+        wait_until(lambda: "running again" in server.log)
+        assert "has not answered" in server.log and has_ended(stopped)
+        assert server.complete(max_tokens=2).choices
+
+
+def test_a_restart_finds_its_pack_gone_or_replaced(tmp_path):
+    def import_with(context):
+        source = write_checkpoint(tmp_path / str(context), max_position_embeddings=context)
+        return import_model(source, output=tmp_path / "pack")
+
+    with serving(pack := import_with(64)) as server:
+        shutil.rmtree(pack)
+        server.engine.kill()
+        wait_until(lambda: "cannot restart" in server.log)
+        status, body = server.fetch("/v1/completions", ENDLESS)
+        assert status == 503 and str(pack) in body["error"]["message"]
+        import_with(128)
+        wait_until(lambda: server.fetch("/health")[0] == 200)
+        assert (
+            server.complete(random_ids(100), extra_body={"ignore_eos": True, "max_tokens": 99}).usage.total_tokens
+            == 128
+        )
 
 
 def test_the_engine_never_outlives_the_server_even_when_it_hangs(babbler):

@@ -5,7 +5,7 @@ import pytest
 
 from npu_forward.runtime.models.whisper.features import Spectrogram
 from npu_forward.runtime.speech.audio import read_audio
-from tests.support.record_speech import FRAMES, RECORDED, recording
+from tests.support.recording.inputs import FRAMES, RECORDED_SPEECH, recording
 from tests.support.tiny_speech import chirp
 
 
@@ -18,7 +18,7 @@ def window(chunks, first=0, bins=80, **options):
 @pytest.mark.parametrize("bins", [80, 128])
 def test_features_match_those_of_transformers(bins):
     found = window([recording()], bins=bins, then_silence=True)[FRAMES]
-    np.testing.assert_allclose(found, np.load(RECORDED)[f"features_{bins}"], atol=1e-4)
+    np.testing.assert_allclose(found, np.load(RECORDED_SPEECH)[f"features_{bins}"], atol=1e-4)
 
 
 def test_how_the_samples_arrive_changes_no_bit():

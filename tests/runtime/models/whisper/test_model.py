@@ -4,7 +4,7 @@ import pytest
 from npu_forward import Engine, ModelError, Transcriber
 from npu_forward.runtime.models.whisper.aligner import align
 from npu_forward.runtime.models.whisper.features import Spectrogram
-from tests.support.record_speech import RECORDED, ROWS, TOKENS, recording
+from tests.support.recording.inputs import RECORDED_SPEECH, ROWS, TOKENS, recording
 from tests.support.tiny_speech import write_speech_checkpoint
 
 
@@ -24,7 +24,7 @@ def relative_errors(found, expected):
 
 def test_a_447_token_pass_gives_the_logits_and_attention_of_transformers(decoder):
     logits = decoder.run(TOKENS, 0, wanted=447, tapped=True)
-    recorded = np.load(RECORDED)
+    recorded = np.load(RECORDED_SPEECH)
     assert relative_errors(logits[ROWS], recorded["logits"]).max() < 0.05
     assert relative_errors(decoder.alignment_logits[ROWS, :, :1500] * np.log(2), recorded["log_attention"]).max() < 0.08
 

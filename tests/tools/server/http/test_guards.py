@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from tests.support.commands import run_tool
+from tests.support.server import serving
 
 SHORT = {"prompt": "a", "max_tokens": 1}
 
@@ -86,6 +87,14 @@ def refusal(*arguments):
 @pytest.mark.parametrize("key", [[], ["--api-key", ""]])
 def test_going_beyond_loopback_needs_a_key(tmp_path, key):
     assert "--no-api-key" in refusal("-m", tmp_path, "--host", "0.0.0.0", "-p", 0, *key)
+
+
+def test_any_origin_is_allowed_only_with_a_key(checkpoint):
+    assert "API_KEY" in refusal("-m", checkpoint(), "-p", 0, "--allow-origin", "*")
+    with serving(checkpoint(), "--allow-origin", "*", NPU_FORWARD_API_KEY="sesame") as server:
+        with contextlib.closing(server.send("/v1/completions", SHORT, {"Origin": "http://any.test"})) as connection:
+            response = connection.getresponse()
+        assert (response.status, response.getheader("Access-Control-Allow-Origin")) == (200, "*")
 
 
 def test_a_port_in_use_is_one_line(tmp_path):

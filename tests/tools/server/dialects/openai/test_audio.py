@@ -42,6 +42,14 @@ def test_every_format_equals_the_python_apis(listener, whisper, audio):
     assert verbose("word").keys() == timed.as_json().keys() - {"segments"}
 
 
+def test_a_language_may_be_left_to_the_model_or_spelt_as_a_browser_does(listener, audio):
+    def heard(**options):
+        return transcribe(listener, audio, response_format="verbose_json", **options)
+
+    assert heard(language="auto") == heard()
+    assert heard(language="de-DE") == heard(language="de") != heard(language="en")
+
+
 def test_translation_has_its_endpoint(listener, audio):
     reply = listener.client.audio.translations.create(model="any", file=audio, response_format="verbose_json")
     assert reply.task == "translate"
