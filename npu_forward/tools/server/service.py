@@ -14,7 +14,7 @@ from npu_forward.runtime.generation.events import Event
 from npu_forward.runtime.generation.generation import Generation
 from npu_forward.runtime.generation.generator import Generator
 from npu_forward.runtime.tasks import Task
-from npu_forward.tools.server.engine.messages import Ready, Transcribe, Work
+from npu_forward.tools.server.engine.messages import Ready, Transcribe, WorkOrders
 from npu_forward.tools.server.engine.supervisor import Inbox, Supervisor
 from npu_forward.tools.server.failures import RequestError, hung_up
 from npu_forward.tools.server.metrics import Metrics
@@ -89,10 +89,10 @@ class Service:
     async def follow(self, generation: Generation, inbox: Inbox) -> AsyncIterator[list[Event]]:
         """The events as they come, and an empty list now and then while none do."""
         submitted, waiting = time.perf_counter(), set(generation.answers)
-        self.engine.send(inbox, Work(*generation.take_orders()))
+        self.engine.send(inbox, WorkOrders(*generation.take_orders()))
         while not generation.is_finished:
             events = [event for news in await inbox.take() for event in generation.read(news)]
-            self.engine.send(inbox, Work(*generation.take_orders()))
+            self.engine.send(inbox, WorkOrders(*generation.take_orders()))
             for answer in [answer for answer in waiting if answer.timings]:
                 waiting.remove(answer)
                 self.metrics.first_token.observe(time.perf_counter() - submitted)
@@ -101,7 +101,7 @@ class Service:
     async def transcribe(self, job: Transcribe, receive: Receive) -> Any:
         number = next(self._transcriptions)
         with self.open_inbox(1, receive) as inbox:
-            self.engine.send(inbox, Work({number: job}, []))
+            self.engine.send(inbox, WorkOrders({number: job}, []))
             while not (reports := await inbox.take()):
                 pass
         return reports[0][number]

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from npu_forward.tools.server.engine.messages import Load, LoadFailed, Ready, Report, Work
+from npu_forward.tools.server.engine.messages import Load, LoadFailed, Ready, Report, WorkOrders
 from npu_forward.tools.server.options import API_KEY_VARIABLE
 
 _EXIT_SECONDS = 3
@@ -52,7 +52,7 @@ class Link:
         while not await self._is_lost_within_a_second():
             self._silent_seconds += 1
             if self._silent_seconds == 1:
-                self.send(Work({}, []))
+                self.send(WorkOrders({}, []))
             with suppress(psutil.Error):
                 process = psutil.Process(self._process.pid)
                 before, cpu_seconds = cpu_seconds, sum(process.cpu_times()[:2])

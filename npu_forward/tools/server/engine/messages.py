@@ -24,7 +24,7 @@ class Transcribe(NamedTuple):
     options: dict[str, Any]
 
 
-class Work(NamedTuple):
+class WorkOrders(NamedTuple):
     """The engine answers each with its status, so an empty one asks whether it is alive."""
 
     start: dict[int, Any]  # a Job or a Transcribe, by a number that is never used again
@@ -74,7 +74,7 @@ def is_last(news: Any) -> bool:
     return not isinstance(news, Progress) or news.finish_reason is not None
 
 
-def receive_work(connection: Connection, waits: bool) -> list[Work]:
+def receive_work(connection: Connection, waits: bool) -> list[WorkOrders]:
     """All that has arrived. If it `waits`, that is at least one message. A None tells the engine to end."""
     messages = [connection.recv()] if waits else []
     while connection.poll():

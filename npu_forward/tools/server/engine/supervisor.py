@@ -10,7 +10,7 @@ from typing import Any
 from npu_forward.errors import ForwardError
 from npu_forward.log import logger
 from npu_forward.tools.server.engine.link import Link
-from npu_forward.tools.server.engine.messages import Load, Ready, Report, Status, Work, is_last
+from npu_forward.tools.server.engine.messages import Load, Ready, Report, Status, WorkOrders, is_last
 from npu_forward.tools.server.failures import RequestError
 
 _LONGEST_PAUSE_SECONDS = 30  # between attempts to restart
@@ -108,13 +108,13 @@ class Supervisor:
             yield inbox
         finally:
             self._inboxes.remove(inbox)
-            self.send(inbox, Work({}, [number for number, its in self._jobs.items() if its is inbox]))
+            self.send(inbox, WorkOrders({}, [number for number, its in self._jobs.items() if its is inbox]))
 
-    def send(self, inbox: Inbox, work: Work) -> None:
+    def send(self, inbox: Inbox, work: WorkOrders) -> None:
         cancelled = [number for number in work.cancel if self._jobs.pop(number, None)]
         self._jobs |= dict.fromkeys(work.start, inbox)
         if self.is_up and (work.start or cancelled):
-            self._link.send(Work(work.start, cancelled))
+            self._link.send(WorkOrders(work.start, cancelled))
 
     def fail_all(self, failure: RequestError) -> None:
         for inbox in self._inboxes:
