@@ -6,7 +6,9 @@ Both runtimes use 8-bit weights. The divergence from float32 is taken over the l
 import argparse
 import hashlib
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,29 +23,54 @@ from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")]
-DEFAULTS = [{"kv": kv} for kv in ("16bit", "u8", "i8", "u4")]
+DEFAULTS = [{"kv": "16bit"}, {"kv": "u8"}, {"kv": "i8"}, {"kv": "u4"}]
 GROUPINGS = [
-    *({"kv": kv, "kv_keys": "token"} for kv in ("u8", "u4")),
-    *({"kv": kv, "kv_group": 0} for kv in ("u8", "i8", "u4")),
+    {"kv": "u8", "kv_keys": "token"},
+    {"kv": "u4", "kv_keys": "token"},
+    {"kv": "u8", "kv_group": 0},
+    {"kv": "i8", "kv_group": 0},
+    {"kv": "u4", "kv_group": 0},
 ]
 
 
-def ours(model: str, ids: list[int], scored: int, **options: object) -> tuple[np.ndarray, float]:
-    """The last positions' logits, and the bytes per token that the cache then holds, its open blocks included."""
-    with Engine.load(model, backend="cpu", **options) as engine:
-        forward, parts = engine.batcher.forward, []
+class Run(NamedTuple):
+    cache: str
+    logits: np.ndarray  # of the scored positions
+    bytes_per_token: float | None = None  # that the cache holds at the end, its open blocks included
+
+
+def ours(model: str, ids: list[int], scored: int, threads: int, options: dict[str, object]) -> Run:
+    with Engine.load(model, backend="cpu", threads=threads, **options) as engine:
+        forward = engine.batcher.forward
         cache = forward.new_cache()
+        first_scored = len(ids) - scored
+        parts = []
         for start in range(0, len(ids), MAX_ROWS):
             tokens = ids[start : start + MAX_ROWS]
-            wanted = min(max(start + len(tokens) - (len(ids) - scored), 0), len(tokens))
+            wanted = min(max(start + len(tokens) - first_scored, 0), len(tokens))
             parts.append(forward.run([Chunk(tokens, cache, wanted)]).copy())
-        pools = filter(None, (forward.pool, forward.open_pool))
-        held = sum((pool.pages - pool.free - pool.withheld) * pool.page_bytes for pool in pools)
-        return np.concatenate(parts), held / len(ids)
+        pools = [pool for pool in (forward.pool, forward.store.open_pool) if pool]
+        held = sum((pool.used - pool.withheld) * pool.page_bytes for pool in pools)
+        return Run(" ".join(map(str, options.values())), np.concatenate(parts), held / len(ids))
 
 
 def mean_divergence(reference: np.ndarray, logits: np.ndarray) -> float:
     return float(np.mean([divergence(*rows) for rows in zip(reference, logits, strict=True)]))
+
+
+def print_rows(model: str, reference: np.ndarray, runs: Iterator[Run]) -> None:
+    """One runtime's rows. Its first run has the 16-bit cache, which the others are compared with."""
+    plain = None
+    for run in runs:
+        from_float32 = mean_divergence(reference, run.logits)
+        if plain is None:
+            plain, plain_from_float32 = run, from_float32
+        added = from_float32 - plain_from_float32
+        from_plain = mean_divergence(plain.logits, run.logits)
+        size = run.bytes_per_token
+        memory = f"{size:,.0f} ({size / plain.bytes_per_token:.3f})" if size else ""
+        figures = f"{from_float32:.5f} | {added:.5f} | {from_plain:.5f}"
+        print(f"| {Path(model).name} | {run.cache} | {figures} | {memory} |", flush=True)
 
 
 def main() -> None:
@@ -54,10 +81,13 @@ def main() -> None:
     parser.add_argument("--groupings", action="store_true", help="also try the groupings that are not the default")
     parser.add_argument("--threads", type=int, default=usable_cores())
     given = parser.parse_args()
-    peers, scored = Peers(), given.tokens // 2
+    peers = Peers()
+    scored = given.tokens // 2
+    settings = DEFAULTS + GROUPINGS if given.groupings else DEFAULTS
     print("| Model | Cache | KL from float32 | Added | KL from 16 bits | Bytes per token |\n|---|---|--:|--:|--:|--:|")
     for model in given.models:
-        ids = np.array(Tokenizer(TextAssets.of(open_pack(model))).encode(given.text.read_text("utf-8"))[: given.tokens])
+        tokenizer = Tokenizer(TextAssets.of(open_pack(model)))
+        ids = np.array(tokenizer.encode(given.text.read_text("utf-8"))[: given.tokens])
         folder = peers.folder / f"{Path(model).name}.caches-{hashlib.sha256(ids.tobytes()).hexdigest()[:8]}"
         folder.mkdir(exist_ok=True)
         np.save(folder / "ids.npy", ids)
@@ -66,19 +96,10 @@ def main() -> None:
         subprocess.run(list(map(str, command)), check=True)
         reference = np.load(folder / "float32.npy")
 
-        theirs = ((f"llama.cpp {kind}", np.load(folder / f"{kind}.npy"), 0) for kind in ("f16", "q8_0", "q4_0"))
-        own = (
-            (" ".join(map(str, options.values())), *ours(model, ids.tolist(), scored, threads=given.threads, **options))
-            for options in DEFAULTS + GROUPINGS * given.groupings
-        )
-        for runs in (theirs, own):
-            plain = None
-            for name, logits, size in runs:
-                total = mean_divergence(reference, logits)
-                plain = plain or (logits, total, size)
-                figures = f"{total:.5f} | {total - plain[1]:.5f} | {mean_divergence(plain[0], logits):.5f}"
-                memory = f"{size:,.0f} ({size / plain[2]:.3f})" if size else ""
-                print(f"| {Path(model).name} | {name} | {figures} | {memory} |", flush=True)
+        theirs = (Run(f"llama.cpp {kind}", np.load(folder / f"{kind}.npy")) for kind in ("f16", "q8_0", "q4_0"))
+        print_rows(model, reference, theirs)
+        own = (ours(model, ids.tolist(), scored, given.threads, options) for options in settings)
+        print_rows(model, reference, own)
 
 
 if __name__ == "__main__":

@@ -36,10 +36,12 @@ def main():
     parser.add_argument("threads", type=int)
     given = parser.parse_args()
     ids = np.load(given.folder / "ids.npy")
-    if not (path := given.folder / "float32.npy").exists():
+    path = given.folder / "float32.npy"
+    if not path.exists():
         np.save(path, float32_logits(given.model, ids, given.scored))
     for cache in ("f16", "q4_0", "q8_0"):
-        if not (path := given.folder / f"{cache}.npy").exists():
+        path = given.folder / f"{cache}.npy"
+        if not path.exists():
             np.save(path, llama_cpp_logits(given.gguf, ids, given.scored, cache, given.threads))
 
 

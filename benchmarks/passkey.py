@@ -21,7 +21,8 @@ QUESTION = "What is the passkey that was mentioned in the text above?"
 def planted(engine: Engine, text: list[int], tokens: int, depth: float, key: int) -> list[int]:
     """A chat of this many tokens, which ends inside the answer."""
     encode = engine.tokenizer.encode_bare
-    chat = engine.tokenizer.decode(engine.encode([{"role": "user", "content": f"{MARK}\n\n{QUESTION}"}]), True)
+    question = engine.encode([{"role": "user", "content": f"{MARK}\n\n{QUESTION}"}])
+    chat = engine.tokenizer.decode(question, True)  # with its special tokens
     opening, closing = (encode(part) for part in f"{chat}The passkey is".split(MARK))
     needle = encode(f"\n\nThe passkey is {key}. Remember it. {key} is the passkey.\n\n")
     filler = text[: tokens - len(opening) - len(closing) - len(needle)]
@@ -38,8 +39,10 @@ def engines(given: argparse.Namespace) -> Iterator[tuple[str, Engine]]:
         yield f"sparse {threshold}", load(sparse_prefill=threshold)
     if given.eviction:
         yield "eviction by score", load(kv_budget=given.tokens // 4)
-        forward = (engine := load(kv_budget=given.tokens // 4)).batcher.forward
+        engine = load(kv_budget=given.tokens // 4)
+        forward = engine.batcher.forward
         rule = forward.eviction
+        # When the recent tokens take all of the budget that the start leaves, scores decide nothing.
         forward.eviction = dataclasses.replace(rule, recent=rule.budget - rule.start)
         yield "start and end only", engine
 
@@ -56,14 +59,17 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     given = parser.parse_args()
 
-    field, chance = dict(engines(given)), random.Random(given.seed)
+    field = dict(engines(given))
+    chance = random.Random(given.seed)
     text = Tokenizer(TextAssets.of(field["dense"].pack)).encode(given.text.read_text("utf-8"))
     if len(text) <= given.tokens:
         parser.error(f"{given.text} has only {len(text)} tokens")
-    found, seconds = {name: [] for name in field}, {name: [] for name in field}
+    found = {name: [] for name in field}
+    seconds = {name: [] for name in field}
     for trial in range(given.trials):
-        key, start = chance.randrange(10_000, 100_000), chance.randrange(len(text) - given.tokens)
-        depth = (trial + chance.random()) / given.trials
+        key = chance.randrange(10_000, 100_000)
+        start = chance.randrange(len(text) - given.tokens)
+        depth = (trial + chance.random()) / given.trials  # the trials spread evenly over the prompt
         prompt = planted(field["dense"], text[start:], given.tokens, depth, key)
         for name, engine in field.items():
             done = engine.generate(prompt, max_tokens=10)

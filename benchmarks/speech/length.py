@@ -32,7 +32,8 @@ def main() -> None:
             write_repeated(given.clip, Path(file.name), minutes)
             heard = listener.transcribe(Path(file.name))
             status = Path(f"/proc/{listener.process.pid}/status").read_text()
-        seconds, peak = heard["seconds"], int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+        seconds = heard["seconds"]
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024  # the most resident memory, from kB to MB
         print(f"| {minutes:g} | {seconds:.1f} | {seconds / minutes:.2f} | {peak:.0f} | {len(heard['words'])} |")
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from whisper.model import ModelDimensions, Whisper
 
-_RENAMES = {
+_RENAMES = {  # applied in this order
     r"^model\.": "",
     r"\.layers\.": ".blocks.",
     "final_layer_norm": "mlp_ln",
@@ -19,7 +19,10 @@ _RENAMES = {
     "layer_norm": "ln",
     "fc1": "mlp.0",
     "fc2": "mlp.2",
-    **{"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj": "out"},
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "out_proj": "out",
     r"embed_positions\.weight": "positional_embedding",
     "embed_tokens": "token_embedding",
 }

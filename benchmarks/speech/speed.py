@@ -20,7 +20,8 @@ def main() -> None:
         with ours(model, given.threads) as one, faster_whisper(Peers(), model, given.threads) as other:
             for clip in given.clips:
                 rounds = [(one.transcribe(clip), other.transcribe(clip)) for _ in range(given.rounds)]
-                best, rival = (min(result["seconds"] for result in results) for results in zip(*rounds, strict=True))
+                best = min(own["seconds"] for own, _ in rounds)
+                rival = min(theirs["seconds"] for _, theirs in rounds)
                 words = " | ".join(str(len(result["words"])) for result in rounds[-1])
                 print(f"| {Path(model).name} | {clip.stem} | {best:.3f} | {rival:.3f} | {rival / best:.1f} | {words} |")
 

@@ -1,6 +1,6 @@
 """How well a model predicts a text, and how far its predictions are from another's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +44,8 @@ def windows_of(engine: Engine, text: str, window: int, most_tokens: int) -> list
     ids = tokenizer.encode_bare(text[: most_tokens * _CHARACTERS_PER_TOKEN])[:most_tokens]
     step = window - len(opening)
     windows = [opening + ids[first : first + step] for first in range(0, len(ids), step)]
-    if not (windows := [each for each in windows if len(each) > 1]):
+    windows = [each for each in windows if len(each) > 1]  # a lone token predicts nothing
+    if not windows:
         raise InputError("the text is too short to evaluate: it needs at least two tokens")
     return windows
 
@@ -53,20 +54,35 @@ def _rows(engine: Engine, ids: Sequence[int]) -> Iterator[Logits]:
     return (row for part in engine.logits_by_pass(ids) for row in part)
 
 
+def _have_same_vocabulary(one: Engine, other: Engine) -> bool:
+    have_same_size = one.batcher.forward.vocabulary == other.batcher.forward.vocabulary
+    return have_same_size and one.tokenizer.vocabulary() == other.tokenizer.vocabulary()
+
+
+def _perplexity(logprobs: Sequence[float]) -> float:
+    return float(np.exp(-np.mean(logprobs)))
+
+
 def evaluate(engine: Engine, windows: Sequence[Sequence[int]], reference: Engine | None = None) -> Evaluation:
-    engines = [engine, reference] if reference else [engine]
-    vocabularies = [(each.batcher.forward.vocabulary, each.tokenizer.vocabulary()) for each in engines]
-    if vocabularies[0] != vocabularies[-1]:
+    if reference and not _have_same_vocabulary(engine, reference):
         raise InputError("the two models have different vocabularies, so their predictions cannot be compared")
-    surprises, divergences, agreements = [], [], []
+    logprobs, reference_logprobs, divergences, agreements = [], [], [], []
     for ids in track(windows, "evaluating"):
-        for following, *rows in zip(ids[1:], *(_rows(each, ids[:-1]) for each in engines), strict=True):
-            surprises.append([-_log_softmax(row)[following] for row in rows])
-            if reference:
-                divergences.append(divergence(rows[1], rows[0]))
-                agreements.append(rows[0].argmax() == rows[1].argmax())
-    perplexities = np.exp(np.mean(surprises, axis=0, dtype=np.float64)).tolist()
+        inputs, targets = ids[:-1], ids[1:]
+        reference_rows: Iterable[Logits | None] = _rows(reference, inputs) if reference else [None] * len(inputs)
+        for target, row, reference_row in zip(targets, _rows(engine, inputs), reference_rows, strict=True):
+            logprobs.append(_log_softmax(row)[target])
+            if reference_row is not None:
+                reference_logprobs.append(_log_softmax(reference_row)[target])
+                divergences.append(divergence(reference_row, row))
+                agreements.append(row.argmax() == reference_row.argmax())
     if not reference:
-        return Evaluation(len(surprises), *perplexities)
-    compared = np.mean(divergences), np.quantile(divergences, 0.99), np.mean(agreements)
-    return Evaluation(len(surprises), *perplexities, *map(float, compared))
+        return Evaluation(len(logprobs), _perplexity(logprobs))
+    return Evaluation(
+        tokens=len(logprobs),
+        perplexity=_perplexity(logprobs),
+        reference_perplexity=_perplexity(reference_logprobs),
+        mean_kl=float(np.mean(divergences)),
+        p99_kl=float(np.quantile(divergences, 0.99)),
+        same_top_token=float(np.mean(agreements)),
+    )

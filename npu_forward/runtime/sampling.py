@@ -13,7 +13,9 @@ from npu_forward.errors import ModelError
 from npu_forward.runtime.options import GenerationOptions
 
 Floats = NDArray[np.float32]
-_STRETCH = 256  # tokens that are summed up together before a search looks inside
+# A search of the vocabulary first looks at each stretch of this many tokens as a whole, which is much faster.
+_STRETCH = 256
+_LIKELY = 1e-3  # of the best token's weight; top-p seldom reaches below it
 
 
 class Logprobs(NamedTuple):
@@ -24,29 +26,36 @@ class Logprobs(NamedTuple):
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1) that depends on these three alone."""
     digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
-    return (int.from_bytes(digest) >> 11) / 2**53
+    return (int.from_bytes(digest) >> 11) / 2**53  # a float holds 53 of the 64 bits
 
 
 def largest(values: Floats, count: int) -> NDArray[np.intp]:
     """Indices of the `count` largest values, ascending. Ties go to the lower index."""
     if count >= len(values):
         return np.arange(len(values))
-    # At least `count` values reach the count-th highest of the stretches' peaks, and usually few more do.
+    # If `count` stretches peak at some height or above, nothing below that height can be among the largest.
     peaks = np.maximum.reduceat(values, _stretches(values))
-    candidates = np.flatnonzero(values >= (np.partition(peaks, -count)[-count] if count <= len(peaks) else -np.inf))
+    floor = np.partition(peaks, -count)[-count] if count <= len(peaks) else -np.inf
+    candidates = np.flatnonzero(values >= floor)
     kept = values[candidates]
-    return candidates[_down_to(kept, np.partition(kept, -count)[-count], count)]
+    least = np.partition(kept, -count)[-count]
+    return candidates[_down_to(kept, least, count)]
 
 
 def _stretches(values: Floats) -> NDArray[np.intp]:
+    """Where each one starts."""
     return np.arange(0, len(values), _STRETCH)
 
 
 def _down_to(values: Floats, least: np.float32, count: int) -> NDArray[np.intp]:
+    """Indices of the `count` largest values, of which the smallest is `least`. Ties go to the lower index."""
     kept = np.flatnonzero(values >= least)
-    if surplus := len(kept) - count:
-        kept = np.delete(kept, np.flatnonzero(values[kept] == least)[-surplus:])
+    surplus = len(kept) - count
+    if surplus:
+        ties = np.flatnonzero(values[kept] == least)
+        kept = np.delete(kept, ties[-surplus:])
     return kept
 
 
@@ -64,25 +73,30 @@ def log_total(logits: Floats) -> float:
 def logprobs_of(logits: Floats, token: int, top: int) -> Logprobs:
     normaliser = log_total(logits)
     ids = largest(logits, top).tolist() if top else []
-    ranked = sorted(((index, float(logits[index]) - normaliser) for index in ids), key=lambda pair: -pair[1])
+    ranked = [(index, float(logits[index]) - normaliser) for index in ids]
+    ranked.sort(key=lambda pair: -pair[1])
     return Logprobs(float(logits[token]) - normaliser, ranked)
 
 
 def _nucleus(weights: Floats, top_p: float) -> NDArray[np.intp]:
+    """Indices of the fewest weights that make up `top_p` of the total. The largest weight is 1."""
     total = float(weights.sum())
-    # Only weights above a floor are sorted. Those below the last one cannot add up to what top-p leaves out.
-    for floor in (1e-3, min((1 - top_p) * total / len(weights), 1)):
+    # Sorting is slow, so only the weights above a floor are sorted. The first floor is nearly always low enough.
+    # The second always is: all the weights below it add up to less than top-p leaves out.
+    safe_floor = min((1 - top_p) * total / len(weights), 1)
+    for floor in (_LIKELY, safe_floor):
         candidates = np.flatnonzero(weights >= floor)
         values = weights[candidates]
         if values.sum(dtype=np.float64) > top_p * total:
             break
     falling = np.sort(values)[::-1]
-    count = min(int(np.cumsum(falling, dtype=np.float64).searchsorted(top_p * total)) + 1, len(falling))
+    last = int(np.cumsum(falling, dtype=np.float64).searchsorted(top_p * total))
+    count = min(last + 1, len(falling))
     return candidates[_down_to(values, falling[count - 1], count)]
 
 
 def _pick(weights: NDArray[np.floating], share: float) -> tuple[int, float]:
-    """The weight that covers `share` of the total, and how far into that weight it lies."""
+    """With the weights laid end to end: which one lies at `share` of the way, and at what share of its own length."""
     ends = np.cumsum(weights, dtype=np.float64)
     target = min(share * ends[-1], np.nextafter(ends[-1], 0))
     index = int(ends.searchsorted(target, side="right"))
@@ -91,19 +105,24 @@ def _pick(weights: NDArray[np.floating], share: float) -> tuple[int, float]:
 
 def draw(logits: Floats, options: GenerationOptions, share: float) -> int:
     """Temperature, top-k, top-p and min-p in that order, then the token at `share` of what is left, by id."""
-    ids = largest(logits, options.top_k) if options.top_k else None
+    ids = largest(logits, options.top_k) if options.top_k else None  # None stands for every token
     kept = logits if ids is None else logits[ids]
     weights = kept - kept.max()
+    temperature = min(max(options.temperature, 1e-30), 1e30)  # so that it is neither 0 nor infinite as a float32
     with np.errstate(over="ignore"):
-        weights /= np.float32(min(max(options.temperature, 1e-30), 1e30))
+        weights /= np.float32(temperature)
     np.exp(weights, out=weights)
     if options.top_p < 1:
         nucleus = _nucleus(weights, options.top_p)
-        ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
+        ids = nucleus if ids is None else ids[nucleus]
+        weights = weights[nucleus]
     if options.min_p:
-        weights *= weights >= options.min_p
-    stretch, share = _pick(np.add.reduceat(weights, _stretches(weights)), share)
-    index = stretch * _STRETCH + _pick(weights[stretch * _STRETCH :][:_STRETCH], share)[0]
+        weights *= weights >= options.min_p  # zeroes the others; assigning through a mask is slower
+    stretch_weights = np.add.reduceat(weights, _stretches(weights))
+    stretch, share_of_stretch = _pick(stretch_weights, share)
+    first = stretch * _STRETCH
+    offset, _ = _pick(weights[first : first + _STRETCH], share_of_stretch)
+    index = first + offset
     return index if ids is None else int(ids[index])
 
 

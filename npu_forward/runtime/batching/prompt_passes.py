@@ -25,16 +25,21 @@ def prompt_scores(batcher: Batcher, ids: Sequence[int], window: int | None) -> N
     if window is not None and (not isinstance(window, numbers.Integral) or window < 0):
         raise InputError(f"window is a number of tokens, 0 or more, not {window!r}")
     window = min(1 if window is None else int(window), len(ids))
-    if window > (most := MAX_MASS // forward.decoder.num_attention_heads):
+    most = MAX_MASS // forward.decoder.num_attention_heads  # or else the integer sums would overflow
+    if window > most:
         raise InputError(f"window is at most {most} tokens for this model")
-    mass, cache = np.zeros((forward.layers, blocks_for(len(ids)) * BLOCK), np.int64), forward.new_cache()
+    mass = np.zeros((forward.layers, blocks_for(len(ids)) * BLOCK), np.int64)
+    cache = forward.new_cache()
     dense_from = sparse_end(len(ids), window) if forward.is_sparse else 0
     batcher.make_room(cache.pages_needed(len(ids)))
     try:
-        for start in track(range(0, len(ids) if window else 0, MAX_ROWS), "reading the prompt"):
+        starts = range(0, len(ids), MAX_ROWS) if window else range(0)
+        first_scoring = len(ids) - window
+        for start in track(starts, "reading the prompt"):
             tokens = ids[start : start + MAX_ROWS]
-            scored = start + len(tokens) - (len(ids) - window)
-            forward.run([Chunk(tokens, cache, 0, dense_from, Scoring(mass, scored) if scored > 0 else None)])
+            scoring_rows = start + len(tokens) - first_scoring
+            scoring = Scoring(mass, scoring_rows) if scoring_rows > 0 else None
+            forward.run([Chunk(tokens, cache, 0, dense_from, scoring)])
     finally:
         cache.release()
     return (mass[:, : len(ids)] / CERTAINTY).astype(np.float32)
@@ -51,8 +56,10 @@ def prompt_logits(batcher: Batcher, ids: Sequence[int]) -> Iterator[NDArray[np.f
         for start in track(range(0, len(ids), MAX_ROWS), "reading the prompt"):
             tokens = ids[start : start + MAX_ROWS]
             chunk = Chunk(tokens, cache, len(tokens))
-            if batcher.checks and (mismatch := check_batch(forward, [chunk])[0]):
-                raise mismatch
+            if batcher.checks:
+                [mismatch] = check_batch(forward, [chunk])
+                if mismatch:
+                    raise mismatch
             yield forward.run([chunk])
     finally:
         cache.release()

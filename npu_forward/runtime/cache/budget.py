@@ -20,7 +20,7 @@ class Tenant(Protocol):
         """Forget earlier prompts, until this much is freed or there are none."""
 
     def advance(self) -> bool:
-        """Run a pass of its sequences, so that they end in time. False if it has none."""
+        """Run one pass of its sequences, which brings them nearer to freeing their pages. False if it has none."""
 
 
 class MemoryBudget:
@@ -34,7 +34,7 @@ class MemoryBudget:
         return self.limit - sum(pool.used_bytes for pool in self.pools)
 
     def keep_resident_within_limit(self) -> None:
-        """A pool has touched new pages. Pages that others have freed may have to make way for them."""
+        """Call when a pool has touched new pages. Past the limit, every pool gives its free pages to the system."""
         if sum(pool.resident_bytes for pool in self.pools) > self.limit:
             for pool in self.pools:
                 pool.give_back_free_pages()
@@ -46,9 +46,9 @@ class MemoryBudget:
                 tenant.drop_idle_blocks(wanted_bytes - self.free_bytes)
 
     def wait_for_others(self, asker: Tenant) -> bool:
-        """Their sequences hold the memory. The threads that own them may be paused, so this one moves them on.
+        """Run one pass for each other tenant, whose sequences hold the memory. Returns whether any had sequences.
 
-        Returns whether there were any.
+        The caller runs these passes itself, because the threads that started those sequences may be paused.
         """
         have_advanced = [tenant.advance() for tenant in list(self.tenants) if tenant is not asker]
         return any(have_advanced)

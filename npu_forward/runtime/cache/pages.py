@@ -1,4 +1,8 @@
-"""The pool of KV pages, and each sequence's tables into it."""
+"""The pool of KV pages, and each sequence's tables into it.
+
+A slot holds one token's keys and values, and a block is `BLOCK` slots. A page is one layer's share of a block. In a
+quantised cache a block is open while it is held at 16 bits, and sealed once it has been quantised.
+"""
 
 import copy
 import heapq
@@ -11,7 +15,7 @@ from numpy.typing import NDArray
 
 from npu_forward.kernels.attention.pages import BLOCK, HeadShape
 from npu_forward.kernels.attention.sealed import SealedFormat
-from npu_forward.kernels.program.buffers import give_back, zeros
+from npu_forward.kernels.program.buffers import ceil_div, give_back, zeros
 from npu_forward.runtime.cache.budget import MemoryBudget
 
 NO_PAGE = -1
@@ -22,7 +26,7 @@ _OPEN_POOL_BLOCKS = 384  # enough for every running sequence; only those in use 
 
 
 def blocks_for(slots: int) -> int:
-    return -(-slots // BLOCK)
+    return ceil_div(slots, BLOCK)
 
 
 def page_bytes(shape: HeadShape, sealed_as: SealedFormat | None) -> int:
@@ -45,7 +49,7 @@ class PagePool:
         self.budget.pools.add(self)
         self._references = np.zeros(pages, np.int32)
         self._is_resident = np.zeros(pages, bool)
-        self._returned: list[int] = []
+        self._returned: list[int] = []  # a heap of the free pages that have been used before
         self._untouched = 0  # pages from here on have never been used
 
     @property
@@ -68,7 +72,8 @@ class PagePool:
         self._untouched = fresh.stop
         pages += fresh
         self._references[pages] = 1
-        if newly_resident := count - int(self._is_resident[pages].sum()):
+        newly_resident = count - int(self._is_resident[pages].sum())
+        if newly_resident:
             self._is_resident[pages] = True
             self.resident_bytes += newly_resident * self.page_bytes
             self.budget.keep_resident_within_limit()
@@ -76,7 +81,7 @@ class PagePool:
 
     def give_back_free_pages(self) -> None:
         is_idle = (self._is_resident & (self._references == 0))[: self._untouched]
-        edges = np.flatnonzero(np.diff(is_idle, prepend=False, append=False))
+        edges = np.flatnonzero(np.diff(is_idle, prepend=False, append=False))  # where runs of idle pages start and end
         for first, end in itertools.batched(edges.tolist(), 2):
             give_back(self.memory, first * self.page_bytes, end * self.page_bytes)
             self._is_resident[first:end] = False
@@ -86,6 +91,7 @@ class PagePool:
         self._references[pages[pages != NO_PAGE]] += 1
 
     def is_shared(self, pages: NDArray[np.int32]) -> bool:
+        """Whether every one of them has more than one holder."""
         return bool((self._references[pages] > 1).all())
 
     def release(self, pages: NDArray[np.int32]) -> None:
@@ -105,6 +111,7 @@ class SequenceCache:
         self.blocks = 0
         self.slots = 0  # filled
         self.position = 0  # of the next token; it runs ahead of `slots` once blocks have been evicted
+        # For each size of window, the layers that have it.
         self._sliding = {window: np.flatnonzero(np.equal(windows, window)) for window in set(windows) - {0}}
         self._trimmed = dict.fromkeys(self._sliding, 0)  # by window: the blocks that those layers have given back
 
@@ -114,13 +121,15 @@ class SequenceCache:
         return self.table, None
 
     def pages_needed(self, tokens: int) -> int:
-        """To take in this many more tokens, `MAX_ROWS` or fewer at a time."""
-        blocks = max(blocks_for(self.slots + tokens) - self.blocks, 0)
-        pages = blocks * self.layers
+        """How many it needs to take in this many more tokens, `MAX_ROWS` or fewer at a time."""
+        new_blocks = max(blocks_for(self.slots + tokens) - self.blocks, 0)
+        pages = new_blocks * self.layers
+        # A sliding layer gives blocks back as it goes, so it grows only to the most that one pass can reach.
         for window, columns in self._sliding.items():
-            most = blocks_for(window + ROLLBACK + MAX_ROWS) + 1
-            room = max(most - (self.blocks - max(self._trimmed[window], self._stale_blocks(window))), 0)
-            pages -= max(blocks - room, 0) * len(columns)
+            most_held = blocks_for(window + ROLLBACK + MAX_ROWS) + 1
+            held = self.blocks - max(self._trimmed[window], self._stale_blocks(window))
+            growth = min(new_blocks, max(most_held - held, 0))
+            pages -= (new_blocks - growth) * len(columns)
         return pages
 
     def reserve(self, tokens: int) -> None:
@@ -135,9 +144,10 @@ class SequenceCache:
     def trim(self) -> None:
         """Give back the blocks that have slid out of their layers' windows."""
         for window, columns in self._sliding.items():
-            if (stale := self._stale_blocks(window)) > self._trimmed[window]:
-                self.pool.release(self.table[self._trimmed[window] : stale, columns])
-                self.table[self._trimmed[window] : stale, columns] = NO_PAGE
+            trimmed, stale = self._trimmed[window], self._stale_blocks(window)
+            if stale > trimmed:
+                self.pool.release(self.table[trimmed:stale, columns])
+                self.table[trimmed:stale, columns] = NO_PAGE
                 self._trimmed[window] = stale
 
     def adopt(self, pages: NDArray[np.int32]) -> None:
@@ -154,11 +164,12 @@ class SequenceCache:
         slots = self.slots + position - self.position
         if not self._can_resume_at(slots):
             raise ValueError(f"the cache no longer holds what position {position} needs")
-        self.slots, self.position, kept = slots, position, blocks_for(slots)
+        self.slots, self.position = slots, position
+        kept = blocks_for(slots)
         if kept < self.blocks:
             self.pool.release(self.table[kept : self.blocks])
             self.blocks = kept
-        self._tidy()
+        self._close_unreachable_blocks()
 
     def evict(self, dropped: NDArray[np.int64]) -> None:
         """Take out the blocks (count, layers) and close the gaps. Sliding layers lose their oldest instead."""
@@ -166,16 +177,20 @@ class SequenceCache:
         kept = np.ones(pages.shape, bool)
         np.put_along_axis(kept, dropped, False, axis=0)
         for window, columns in self._sliding.items():
-            kept[:count, columns], kept[count:, columns] = False, True
+            kept[:count, columns] = False
+            kept[count:, columns] = True
             self._trimmed[window] = max(self._trimmed[window] - count, 0)
         self.pool.release(pages[~kept])
-        self.blocks, self.slots = self.blocks - count, self.slots - count * BLOCK
-        self.table[: self.blocks] = pages.T[kept.T].reshape(self.layers, -1).T
+        self.blocks -= count
+        self.slots -= count * BLOCK
+        kept_by_layer = pages.T[kept.T].reshape(self.layers, -1)
+        self.table[: self.blocks] = kept_by_layer.T
 
     def borrow(self) -> Self:
         """A cache on the same pages, to try tokens on. Release it before this one is extended."""
         other = copy.copy(self)
-        other.table, other._trimmed = self.table.copy(), dict(self._trimmed)
+        other.table = self.table.copy()
+        other._trimmed = dict(self._trimmed)
         self.pool.share(self.table[: self.blocks])
         return other
 
@@ -183,16 +198,18 @@ class SequenceCache:
         self.pool.release(self.table[: self.blocks])
         self.blocks = self.slots = self.position = 0
         self._trimmed = dict.fromkeys(self._sliding, 0)
-        self._tidy()
+        self._close_unreachable_blocks()
 
     def _stale_blocks(self, window: int) -> int:
+        """How many of the first blocks no query can see any more, even after a rollback."""
         return max(self.slots - ROLLBACK - window + 1, 0) // BLOCK
 
     def _can_resume_at(self, slots: int) -> bool:
+        """Whether the sliding layers still hold all that a query in the slot after these would see."""
         return all(max(slots - window + 1, 0) >= trimmed * BLOCK for window, trimmed in self._trimmed.items())
 
-    def _tidy(self) -> None:
-        """The cache has become shorter."""
+    def _close_unreachable_blocks(self) -> None:
+        """Called when the length has changed. Only a quantised cache has open blocks to close."""
 
     def _append(self, pages: NDArray[np.int32] | list[int]) -> None:
         if self.blocks == len(self.table):
@@ -209,8 +226,9 @@ class QuantisedCache(SequenceCache):
         self._open_pool = open_pool
         self._open_table = self.table.copy()
         self._open: dict[int, NDArray[np.int32]] = {}  # each open block's pages
-        self._price = -(-_OPEN_BLOCKS * layers * open_pool.page_bytes // pool.page_bytes)
-        self._paid = 0
+        # Open blocks count against the main pool: it withholds as many of its pages as they take memory.
+        self._price = ceil_div(_OPEN_BLOCKS * layers * open_pool.page_bytes, pool.page_bytes)
+        self._paid = 0  # pages that are withheld for this cache so far
 
     @property
     def tables(self) -> tuple[NDArray[np.int32], NDArray[np.int32] | None]:
@@ -230,13 +248,14 @@ class QuantisedCache(SequenceCache):
         for block in range(first, blocks_for(end)):
             if block not in self._open:
                 # One layer is done before the next begins, so a block that closes within the pass needs one page.
-                pages = self.layers if block >= (end - ROLLBACK) // BLOCK else 1
+                stays_open = block >= (end - ROLLBACK) // BLOCK
+                pages = self.layers if stays_open else 1
                 self._open[block] = np.array(self._open_pool.take(pages), np.int32)
             self._open_table[block] = self._open[block]
 
     def advance(self, tokens: int) -> None:
         super().advance(tokens)
-        self._tidy()
+        self._close_unreachable_blocks()
 
     def evict(self, dropped: NDArray[np.int64]) -> None:
         super().evict(dropped)
@@ -244,7 +263,8 @@ class QuantisedCache(SequenceCache):
 
     def borrow(self) -> Self:
         other = super().borrow()
-        other._open, other._open_table = dict(self._open), self._open_table.copy()
+        other._open = dict(self._open)
+        other._open_table = self._open_table.copy()
         other._price = other._paid = 0
         for pages in self._open.values():
             self._open_pool.share(pages)
@@ -256,9 +276,10 @@ class QuantisedCache(SequenceCache):
         self._paid = 0
 
     def _can_resume_at(self, slots: int) -> bool:
-        return super()._can_resume_at(slots) and (slots % BLOCK == 0 or slots // BLOCK in self._open)
+        can_write_there = slots % BLOCK == 0 or slots // BLOCK in self._open  # a sealed block cannot be continued
+        return can_write_there and super()._can_resume_at(slots)
 
-    def _tidy(self) -> None:
+    def _close_unreachable_blocks(self) -> None:
         reachable = range((self.slots - ROLLBACK) // BLOCK, self.blocks)
         for block in [block for block in self._open if block not in reachable]:
             self._open_pool.release(self._open.pop(block))

@@ -23,7 +23,8 @@ class _Block(NamedTuple):
 
 def _next_key(tokens: Sequence[int], chain: Chain) -> Key:
     start = len(chain) * BLOCK
-    return chain[-1][1] if chain else 0, tuple(tokens[start : start + BLOCK])
+    previous_serial = chain[-1][1] if chain else 0
+    return previous_serial, tuple(tokens[start : start + BLOCK])
 
 
 class PrefixCache:
@@ -38,13 +39,19 @@ class PrefixCache:
     @property
     def pages(self) -> int:
         """How many of the pool's pages it holds."""
-        return len(self._blocks) * len(next(iter(self._blocks.values())).pages) if self._blocks else 0
+        if not self._blocks:
+            return 0
+        any_block = next(iter(self._blocks.values()))
+        return len(self._blocks) * len(any_block.pages)
 
     def resume(self, tokens: Sequence[int], limit: int, cache: SequenceCache, chain: Chain) -> None:
         """Give `cache` the known blocks that follow what it holds, up to `limit` tokens."""
-        while cache.position == len(chain) * BLOCK <= limit - BLOCK:
+        if cache.position != len(chain) * BLOCK:  # it has computed tokens past its last whole block
+            return
+        while cache.position + BLOCK <= limit:
             key = _next_key(tokens, chain)
-            if (block := self._blocks.get(key)) is None:
+            block = self._blocks.get(key)
+            if block is None:
                 return
             cache.adopt(block.pages)
             chain.append((key, block.serial))
@@ -59,19 +66,22 @@ class PrefixCache:
             chain.append((key, self._blocks[key].serial))
 
     def retire(self, chain: Chain) -> None:
-        """A sequence has ended. Its later blocks will go before its earlier ones, which they depend on."""
+        """Mark an ended sequence's blocks as used. Later ones depend on earlier ones, so they will be dropped first."""
         for key, _ in reversed(chain):
             if key in self._blocks:
                 self._blocks.move_to_end(key)
         chain.clear()
-        if len(self._blocks) > self._max_blocks:  # a block in use costs nothing to keep, and later ones depend on it
+        if len(self._blocks) > self._max_blocks:
+            # Only idle blocks count against the limit. One that a sequence is using costs nothing to keep.
             idle = [key for key, block in self._blocks.items() if not self._pool.is_shared(block.pages)]
-            for key in idle[: max(len(idle) - self._max_blocks, 0)]:
+            surplus = max(len(idle) - self._max_blocks, 0)
+            for key in idle[:surplus]:
                 self._drop(key)
 
     def make_room(self, pages: int) -> bool:
         """Drop blocks that no sequence is using until the pool has this many free pages, if it can."""
-        if (missing := pages - self._pool.free) <= 0:
+        missing = pages - self._pool.free
+        if missing <= 0:
             return True
         self.drop_idle(missing)
         return self._pool.free >= pages

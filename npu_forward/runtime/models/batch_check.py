@@ -8,6 +8,7 @@ from npu_forward.log import logger
 
 
 def compare_rows(alone: NDArray[np.uint32], batched: NDArray[np.uint32]) -> BatchCheckError | None:
+    """Both are the bits of logits (rows, vocabulary). Logs the result, and returns the error to raise, if any."""
     differs = alone != batched
     differing = int(differs.any(axis=1).sum())
     line = f"[batchcheck] rows M={len(alone)} identical={len(alone) - differing} differing={differing}"

@@ -18,6 +18,9 @@ from npu_forward.runtime.tasks import Task
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
+_READ_WITH_FIRST_GUESS = 2  # a sequence's last tokens; the pass that makes the first guess reads them
+_NEGLIGIBLE = 8  # a token whose logit is this far below the best adds next to nothing to softmax's total
+
 
 def _have_same_tokens(first: Pack, second: Pack) -> bool:
     if first.manifest.files.get(TOKENIZER) == second.manifest.files.get(TOKENIZER):
@@ -46,6 +49,7 @@ class DraftModel:
             self._caches[sequence] = forward.new_cache(), []
         cache, held = self._caches[sequence]
         agreed = min(len(held), len(tokens) - 1)
+        # Only the last `lookahead` tokens that it holds can have been guesses.
         for position in range(max(len(held) - lookahead, 0), agreed):
             if held[position] != tokens[position]:
                 agreed = position
@@ -55,14 +59,19 @@ class DraftModel:
         ahead = len(tokens) + lookahead - agreed
         if len(tokens) + lookahead > forward.context or cache.pages_needed(ahead) > forward.pool.free:
             return False
-        if len(held) < len(tokens) - 2:  # one pass at a time, as the other streams wait for it
-            forward.run([self._chunk(sequence, tokens[len(held) : min(len(held) + MAX_ROWS, len(tokens) - 2)], 0)])
-        return len(held) >= len(tokens) - 2
+        goal = len(tokens) - _READ_WITH_FIRST_GUESS
+        if len(held) < goal:  # one pass at a time, as the other streams wait for it
+            unread = tokens[len(held) : min(len(held) + MAX_ROWS, goal)]
+            forward.run([self._feed(sequence, unread, wanted=0)])
+        return len(held) >= goal
 
     def guess(self, guessed: Mapping[TokenSequence, list[int]]) -> list[tuple[int, float]]:
         """The token that follows each sequence and its guesses so far, with this model's probability for it."""
-        unread = {sequence: sequence.tokens[len(self._caches[sequence][1]) :] for sequence in guessed}
-        chunks = [self._chunk(sequence, unread[sequence] or guesses[-1:], 1) for sequence, guesses in guessed.items()]
+        chunks = []
+        for sequence, guesses in guessed.items():
+            _, held = self._caches[sequence]
+            unread = sequence.tokens[len(held) :] or guesses[-1:]
+            chunks.append(self._feed(sequence, unread, wanted=1))
         results = []
         for (sequence, guesses), row in zip(guessed.items(), self._forward.run(chunks), strict=True):
             logits = np.full(self._target_vocabulary, -np.inf, np.float32)
@@ -70,7 +79,7 @@ class DraftModel:
             sequence.sampler.adjust(logits)
             # The same draw as the large model will make, so that the two agree as often as they can.
             token = sequence.sampler.choose(logits, len(sequence.tokens) + len(guesses))
-            likely = logits[logits > logits.max() - 8]  # the others add too little to be worth their time
+            likely = logits[logits > logits.max() - _NEGLIGIBLE]
             results.append((token, math.exp(logits[token] - log_total(likely))))
         return results
 
@@ -80,9 +89,11 @@ class DraftModel:
 
     def forget(self, sequence: TokenSequence) -> None:
         if sequence in self._caches:
-            self._caches.pop(sequence)[0].release()
+            cache, _ = self._caches.pop(sequence)
+            cache.release()
 
-    def _chunk(self, sequence: TokenSequence, tokens: list[int], wanted: int) -> Chunk:
+    def _feed(self, sequence: TokenSequence, tokens: list[int], wanted: int) -> Chunk:
+        """A chunk of these tokens, which count as held from now on. One that this model lacks becomes its last."""
         cache, held = self._caches[sequence]
         held += tokens
         return Chunk([min(token, self._vocabulary - 1) for token in tokens], cache, wanted)

@@ -11,9 +11,12 @@ class Lookup:
 
     def continuation(self, tokens: Sequence[int], count: int) -> tuple[list[int], int]:
         """`count` guesses, or none, and how many of the last tokens matched. `tokens` may only grow."""
-        self._text = text = self._text + "".join(map(chr, tokens[len(self._text) :]))
-        matched, end = 0, len(text) - 1
-        for length in _MATCH_LENGTHS:  # the latest longer match cannot end after the latest shorter one
+        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        text = self._text
+        matched = 0
+        end = len(text) - 1  # a match must end before the sequence does
+        for length in _MATCH_LENGTHS:
+            # A longer match contains a shorter one, so it cannot end later than the last one that was found.
             found = text.rfind(text[-length:], 0, end)
             if found < 0:
                 break
@@ -21,4 +24,5 @@ class Lookup:
         if not matched:
             return [], 0
         following = list(tokens[end : end + count])
-        return (following * count)[:count], matched  # a match near the end is a loop, which may go on
+        # If too few tokens follow the match, the sequence is in a loop. Guess that it goes round again.
+        return (following * count)[:count], matched

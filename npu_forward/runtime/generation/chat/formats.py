@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"  # Mistral's
+# GPT-OSS's, whose format is called Harmony.
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 
 
@@ -38,7 +39,8 @@ GRANITE = CallFormat("list", "<|tool_call|>", other_opening="<tool_call>", unmar
 PHI = CallFormat("list", "<|tool_call|>", "<|/tool_call|>", unmarked=True, tools_in_system_message=True)
 HARMONY = CallFormat("channels", parallel=False)
 
-# The first row whose text is in the template decides. None is a format that only looks like a later one.
+# The first row whose text is in the template decides. A row with None is a format that we cannot read,
+# and that a later row would otherwise take for its own.
 _SIGNS: list[tuple[str, CallFormat | None]] = [
     (CHANNEL, HARMONY),
     (CALL_ID, MISTRAL_WITH_IDS),
@@ -76,8 +78,10 @@ def call_format_of(template: str) -> CallFormat | None:
 
 
 def reasoning_tags_of(template: str, tokenizer: Tokenizer) -> Tags | None:
-    known = (tags for tags in _REASONING_TAGS if tags.closing in tokenizer.added or any(t in template for t in tags))
-    return next(known, None)
+    for tags in _REASONING_TAGS:
+        if tags.closing in tokenizer.added or tags.opening in template or tags.closing in template:
+            return tags
+    return None
 
 
 def marker_id(tokenizer: Tokenizer, marker: str) -> int | None:

@@ -8,7 +8,11 @@ from npu_forward.runtime.generation.request import NO_PARAMETERS, Tool, Wishes
 from npu_forward.runtime.generation.schemas.compiler import Subject, compile_schemas
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
-_TERMINALS = ["TEXT: /(?s:.*)/", r"PROSE: /(\s*[^\[{\s](?s:.*))?/", r"SPACE: /[ \n]{1,2}/"]
+_TERMINALS = [
+    "TEXT: /(?s:.*)/",
+    r"PROSE: /(\s*[^\[{\s](?s:.*))?/",  # text that does not begin as JSON does
+    r"SPACE: /[ \n]{1,2}/",
+]
 
 
 def _literal(text: str) -> str:
@@ -31,34 +35,44 @@ def _subjects(tools: list[Tool], wishes: Wishes) -> list[Subject]:
 
 
 class _Writer:
+    """Each method returns a Lark expression, and adds the rules that it refers to to `rules`."""
+
     def __init__(self, tokenizer: Tokenizer, wishes: Wishes) -> None:
         self._tokenizer, self._wishes = tokenizer, wishes
         self._tools = wishes.required or wishes.tools
         subjects = _subjects(self._tools, wishes)
+        # By tool name. The content's schema is under None.
         self.schemas = dict(zip([subject.tool for subject in subjects], compile_schemas(subjects), strict=True))
         self.rules: list[str] = []
 
     def tagged(self, layout: Layout) -> str:
-        wishes, answers = self._wishes, []
+        """The turn of a model that puts tags around reasoning and calls."""
+        wishes = self._wishes
+        style = layout.calls if self._tools else None
+        answers = []
         if not wishes.required:
-            answers.append(self._content(free=_talk(layout.calls if self._tools else None)))
-        if layout.calls and self._tools:
-            answers.append(self._calls(layout.calls, after_text=not wishes.required and wishes.schema is None))
+            answers.append(self._content(free=_talk(style)))
+        if style:
+            may_talk_first = not wishes.required and wishes.schema is None
+            answers.append(self._calls(style, after_text=may_talk_first))
         answer = self._rule(" | ".join(answers))
         if not layout.reasoning:
             return f"SPACE? {answer}" if layout.follows_reasoning else answer
-        rest = f"{self._text_until(layout.reasoning.closing)} SPACE?"
-        return f"{rest} {answer}" if layout.is_reasoning else f"({self._marker(layout.reasoning[0])} {rest})? {answer}"
+        rest_of_reasoning = f"{self._text_until(layout.reasoning.closing)} SPACE?"
+        if layout.is_reasoning:
+            return f"{rest_of_reasoning} {answer}"
+        return f"({self._marker(layout.reasoning.opening)} {rest_of_reasoning})? {answer}"
 
     def channels(self, layout: Layout) -> str:
+        """GPT-OSS's turn: perhaps a message of analysis, and then a call or the final message."""
         if layout.written:
             return self._content(free="TEXT")
         names = formats.START, formats.CHANNEL, formats.CONSTRAIN, formats.MESSAGE
         start, channel, constrain, message = map(self._marker, names)
-        answers = [
-            f'{_literal(f"commentary to=functions.{tool.name} ")} {constrain}? "json" {message} {self._json(tool)}'
-            for tool in self._tools
-        ]
+        answers = []
+        for tool in self._tools:
+            header = _literal(f"commentary to=functions.{tool.name} ")
+            answers.append(f'{header} {constrain}? "json" {message} {self._json(tool)}')
         if not self._wishes.required:
             answers.append(f'"final" (" " {constrain} "json")? {message} {self._content(free="TEXT")}')
         analysis = f'"analysis" {message} {self._text_until(formats.END)} {start} "assistant" {channel}'
@@ -73,13 +87,14 @@ class _Writer:
         if style.body == "list":
             body = f'SPACE? "[" {body} (", " {body})* "]"' if parallel else f'SPACE? "[" {body} "]"'
         padding, opening = _literal(style.padding), self._marker(style.opening)
-        rest = self._rule(f"{padding} {body} {padding} {self._marker(style.closing)}")
+        after_opening = self._rule(f"{padding} {body} {padding} {self._marker(style.closing)}")
         first = opening
-        if after_text and opening:  # every way in which the reader would see a call begin
+        if after_text and opening:
+            # Text ends at any marker that the reader takes for an opening, so no call escapes its schema.
             starts = " | ".join(self._text_until(marker, _talk(style)) for marker in style.openings)
             first = f"({starts})?" if style.unmarked else f"({starts})"
-        further = f"({padding} {opening} {rest})*" if parallel and style.body != "list" else ""
-        return f"{first} {rest} {further}"
+        further = f"({padding} {opening} {after_opening})*" if parallel and style.body != "list" else ""
+        return f"{first} {after_opening} {further}"
 
     def _call(self, style: CallFormat, tool: Tool) -> str:
         if style.body == "named":
@@ -96,6 +111,7 @@ class _Writer:
         return _literal(marker) if token is None else f"<[{token}]>"
 
     def _text_until(self, marker: str, text: str = "TEXT") -> str:
+        """Text up to the marker, and the marker. Text could swallow a spelled one, so that rule has to be lazy."""
         is_spelled = marker_id(self._tokenizer, marker) is None
         return self._rule(f"{text} {self._marker(marker)}", "[lazy]" if is_spelled else "")
 

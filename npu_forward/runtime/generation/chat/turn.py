@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from npu_forward.runtime.generation.chat.channel_reader import ChannelReader
 from npu_forward.runtime.generation.chat.formats import HARMONY, Layout
 from npu_forward.runtime.generation.chat.lark import write_grammar
-from npu_forward.runtime.generation.chat.readers import ChannelReader, Reader, TagReader
+from npu_forward.runtime.generation.chat.readers import Reader
+from npu_forward.runtime.generation.chat.tag_reader import TagReader
 from npu_forward.runtime.generation.request import Wishes
 from npu_forward.runtime.jobs import Grammar
 from npu_forward.runtime.text.tokenizer import Tokenizer

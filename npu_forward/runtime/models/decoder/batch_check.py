@@ -23,9 +23,13 @@ def check_batch(forward: ForwardPass, chunks: Sequence[Chunk]) -> list[BatchChec
             singles = (Chunk([token], trial.cache) for trial in trials for token in trial.tokens)
             for row, single in enumerate(singles):
                 alone[row] = forward.run([single])[0]
-    ends = np.cumsum([len(chunk.tokens) for chunk in chunks])[:-1]
-    pairs = zip(np.split(alone.view(np.uint32), ends), np.split(batched.view(np.uint32), ends), strict=True)
-    return [compare_rows(*pair) for pair in pairs]
+    mismatches = []
+    first = 0
+    for chunk in chunks:
+        rows = slice(first, first + len(chunk.tokens))
+        mismatches.append(compare_rows(alone[rows].view(np.uint32), batched[rows].view(np.uint32)))
+        first = rows.stop
+    return mismatches
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.models.decoder.families.config import DecoderConfig
 from npu_forward.runtime.options import LoadOptions
 
-# By the bits of a code. Up to these, the error stays within half as much again as it is without a bias.
+# For 8-bit and 4-bit codes. Up to these biases, the error is at most 1.5 times what it is without one.
 _LARGEST_KEY_BIAS = {8: 8.0, 4: 3.0}
 
 
@@ -27,17 +27,22 @@ def sealed_format(options: LoadOptions, shape: HeadShape) -> SealedFormat | None
         )
     symmetric = options.kv == "i8"
     by_channel = not symmetric if options.kv_keys is None else options.kv_keys == "channel"
-    return SealedFormat.of(shape, bits=int(options.kv[1]), symmetric=symmetric, keys_by_channel=by_channel, group=group)
+    bits = 4 if options.kv == "u4" else 8
+    return SealedFormat.of(shape, bits=bits, symmetric=symmetric, keys_by_channel=by_channel, group=group)
 
 
 def check_keys_by_token(pack: Pack, decoder: DecoderConfig, bits: int) -> None:
-    """A range that a token's channels share is spent on the largest bias, and leaves the others a few steps."""
+    """Refuse to group keys by token if the model's key biases are large.
+
+    A token's channels share one range. The largest bias would use it up, and leave the other channels a few steps.
+    """
     if not (decoder.attention_bias or decoder.qkv_bias):
         return
     sizes = decoder.qkv_sizes
     for layer in range(decoder.num_hidden_layers):
         projection = pack.projection(f"layers.{layer}.attn_qkv", decoder.hidden_size, sum(sizes.values()))
-        largest = abs(projection.bias[0, sizes["q"] : sizes["q"] + sizes["k"]]).max()
+        key_biases = projection.bias[0, sizes["q"] : sizes["q"] + sizes["k"]]
+        largest = abs(key_biases).max()
         if largest > _LARGEST_KEY_BIAS[bits]:
             raise InputError(
                 f"this model's keys have biases of up to {largest:.0f}, which makes kv=i8 and kv_keys=token"

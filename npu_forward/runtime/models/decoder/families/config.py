@@ -13,31 +13,38 @@ from npu_forward.runtime.options import MOST_TOKENS
 
 _Count = Annotated[int, Field(gt=0, le=4096)]
 _Width = Annotated[int, Field(gt=0, le=MAX_INPUTS)]
+_OVERRIDE_ROPE = ("original_max_position_embeddings", "head_dim")  # at the top of a config, these win
 
 
 def _rope_parameters(config: dict[str, Any], kind: str) -> Any:
-    """For one kind of layer. Transformers 4 spreads them over the config; 5 keeps them together, at times by kind."""
+    """The fields of `Rope` for one kind of layer. A malformed value is returned as it is, for validation to name.
+
+    Transformers 4 spreads them over the config. Transformers 5 keeps them together, at times in a dict for each kind.
+    """
     given = config.get("rope_scaling") or config.get("rope_parameters") or config.get("default_rope", {})
     if not isinstance(given, dict):
         return given
-    is_local = kind == "sliding_attention" and "rope_local_base_freq" in config
-    if given.keys() & {"full_attention", "sliding_attention"}:
+    has_own_base = kind == "sliding_attention" and "rope_local_base_freq" in config  # as Gemma 3's local layers have
+    is_by_kind = "full_attention" in given or "sliding_attention" in given
+    if is_by_kind:
         given = given.get(kind) or {}
-    elif is_local:
-        given = {}
+    elif has_own_base:
+        given = {}  # such layers are never stretched
     if not isinstance(given, dict):
         return given
+
     length = config.get("max_position_embeddings", 2048)
-    rope_type = given.get("rope_type") or given.get("type") or "default"
-    return {
-        "rope_theta": config["rope_local_base_freq"] if is_local else config.get("rope_theta", 10_000),
+    defaults = {
+        "rope_theta": config["rope_local_base_freq"] if has_own_base else config.get("rope_theta", 10_000),
         "partial_rotary_factor": config.get("partial_rotary_factor", 1),
         "original_max_position_embeddings": length,
-        **{key: value for key, value in given.items() if value is not None},
-        **{key: config[key] for key in ("original_max_position_embeddings", "head_dim") if key in config},
-        "max_position_embeddings": length,
-        "rope_type": config.get("rope_aliases", {}).get(str(rope_type), rope_type),
     }
+    stated = {key: value for key, value in given.items() if value is not None}
+    overrides: dict[str, Any] = {key: config[key] for key in _OVERRIDE_ROPE if key in config}
+    overrides["max_position_embeddings"] = length
+    rope_type = given.get("rope_type") or given.get("type") or "default"
+    overrides["rope_type"] = config.get("rope_aliases", {}).get(str(rope_type), rope_type)
+    return defaults | stated | overrides
 
 
 class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
@@ -54,7 +61,7 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     rms_norm_eps: PositiveFloat = 1e-6
     norm_offset: float = 0  # a norm's weight is this plus what the checkpoint holds
     branch_norms: bool = False  # whether a branch is normed again before it joins the residual stream
-    scales_embedding: bool = False  # by the root of the width
+    scales_embedding: bool = False  # whether it is multiplied by the square root of `hidden_size`
     embedding_multiplier: PositiveFloat = 1
     residual_multiplier: PositiveFloat = 1
     logits_scaling: PositiveFloat = 1
@@ -71,8 +78,8 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     sliding_window: NonNegativeInt = 0
     use_sliding_window: bool = True
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] = ()
-    sliding_window_pattern: PositiveInt | None = None  # without `layer_types`, every so many layers one is full
-    max_window_layers: NonNegativeInt = 0  # or else this many at the start are
+    sliding_window_pattern: PositiveInt | None = None  # without `layer_types`: every nth layer has full attention
+    max_window_layers: NonNegativeInt = 0  # without either: this many first layers have full attention
 
     hidden_act: Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = Field(
         "silu", validation_alias=AliasChoices("hidden_act", "hidden_activation")
@@ -80,7 +87,7 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     mlp_bias: bool = False
     swiglu_alpha: PositiveFloat = 1
     swiglu_limit: PositiveFloat = math.inf
-    up_offset: float = 0
+    up_offset: float = 0  # added to the up projection before the gate multiplies it
 
     num_experts: int = Field(0, ge=0, le=4096, validation_alias=AliasChoices("num_local_experts", "num_experts"))
     num_experts_per_tok: _Count = 1
@@ -88,6 +95,10 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     norm_topk_prob: bool = True  # whether the chosen experts' weights add up to 1
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] = ()
+
+    # How the checkpoint stores its tensors.
+    interleaves_gate_up: bool = False  # a fused projection's gate and up rows alternate
+    transposes_experts: bool = False  # stacked float experts are (experts, inputs, outputs)
 
     # These change the maths, so any other value is refused.
     final_logit_softcapping: None = None
@@ -124,20 +135,23 @@ class DecoderConfig(BaseModel, frozen=True, allow_inf_nan=False):
     @property
     def windows(self) -> list[int]:
         """Each layer's sliding window, or 0."""
-        window = self.sliding_window if self.sliding_window < self.rope_parameters.longest_context else 0
+        can_take_effect = self.sliding_window < self.rope_parameters.longest_context
+        window = self.sliding_window if can_take_effect else 0
         return [window if self._slides(layer) else 0 for layer in range(self.num_hidden_layers)]
 
     def rope(self, layer: int) -> Rope:
         return self.sliding_rope_parameters if self._slides(layer) else self.rope_parameters
 
     def experts(self, layer: int) -> int:
-        """0 for a dense layer."""
+        """How many the layer has, or 0 if it is dense."""
         is_routed = layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
         return self.num_experts if is_routed else 0
 
     def inner_size(self, layer: int) -> int:
         """Of the layer's feed-forward network, or of each of its experts."""
-        return (self.experts(layer) and self.moe_intermediate_size) or self.intermediate_size
+        if self.experts(layer) and self.moe_intermediate_size:
+            return self.moe_intermediate_size
+        return self.intermediate_size
 
     @property
     def embedding_scale(self) -> float:

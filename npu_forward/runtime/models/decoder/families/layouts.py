@@ -29,18 +29,22 @@ _STACKED = re.compile(r"(.*\.experts)\.(\w+_proj\.(?:weight|bias))")
 
 
 def plain(checkpoint: Checkpoint, decoder: DecoderConfig) -> Checkpoint:
-    # GPT-OSS interleaves its gate and up rows, and keeps float experts as (inputs, outputs).
-    is_gpt_oss = checkpoint.config.get("model_type") == "gpt_oss"
-    transposed = functools.lru_cache(maxsize=1)(lambda matrix: matrix.read(0, matrix.shape[0]).T)
+    # A matrix is read a few rows at a time, so the last one that was transposed is kept.
+    transposed = functools.lru_cache(maxsize=1)(_read_transposed)
     tensors: dict[str, SourceTensor] = {}
     for name, tensor in _renamed(checkpoint.tensors):
-        is_transposed = is_gpt_oss and tensor.label.endswith("_proj") and len(tensor.shape) == 3
+        is_stack_of_floats = tensor.label.endswith("_proj") and len(tensor.shape) == 3
         for layer, matrix in _unstacked(name, tensor):
-            upright = _read_through(transposed, matrix) if is_transposed else matrix
-            tensors |= dict(_unfused(layer, upright, decoder, interleaved=is_gpt_oss))
+            if decoder.transposes_experts and is_stack_of_floats:
+                matrix = _read_through(transposed, matrix)
+            tensors.update(_unfused(layer, matrix, decoder))
     if decoder.tie_word_embeddings and "lm_head.weight" in tensors:  # a file may keep either one of a tied pair
         tensors.setdefault("model.embed_tokens.weight", tensors.pop("lm_head.weight"))
     return replace(checkpoint, tensors=tensors)
+
+
+def _read_transposed(matrix: SourceTensor) -> NDArray[Any]:
+    return matrix.read(0, matrix.shape[0]).T
 
 
 def _read_through(transposed: Callable[[SourceTensor], NDArray[Any]], matrix: SourceTensor) -> SourceTensor:
@@ -48,26 +52,34 @@ def _read_through(transposed: Callable[[SourceTensor], NDArray[Any]], matrix: So
 
 
 def _renamed(tensors: dict[str, SourceTensor]) -> _Named:
+    """Under Llama's names, without a vision tower, and with each MXFP4 pair of blocks and scales as one tensor."""
     for name, tensor in tensors.items():
         stem, _, part = name.rpartition("_")
-        if stem.endswith("_proj") and {f"{stem}_blocks", f"{stem}_scales"} <= tensors.keys() and part != "bias":
-            if part == "scales":
-                continue
+        is_mxfp4 = stem.endswith("_proj") and f"{stem}_blocks" in tensors and f"{stem}_scales" in tensors
+        if is_mxfp4 and part == "scales":
+            continue
+        if is_mxfp4 and part != "bias":
             name, tensor = stem, from_mxfp4(tensor, tensors[f"{stem}_scales"])
-        if not _VISION.match(name):
-            for pattern, replacement in _RENAMED.items():
-                name = re.sub(pattern, replacement, name)
-            yield name, tensor
-
-
-def _unstacked(name: str, tensor: SourceTensor) -> _Named:
-    if (match := _STACKED.fullmatch(name)) and len(tensor.shape) > 1 and all(tensor.shape):
-        yield from ((f"{match[1]}.{expert}.{match[2]}", tensor[expert]) for expert in range(tensor.shape[0]))
-    else:
+        if _VISION.match(name):
+            continue
+        for pattern, replacement in _RENAMED.items():
+            name = re.sub(pattern, replacement, name)
         yield name, tensor
 
 
-def _unfused(name: str, tensor: SourceTensor, decoder: DecoderConfig, interleaved: bool) -> _Named:
+def _unstacked(name: str, tensor: SourceTensor) -> _Named:
+    """A tensor that holds all of a layer's experts becomes one for each."""
+    match = _STACKED.fullmatch(name)
+    if not match or len(tensor.shape) < 2 or 0 in tensor.shape:
+        yield name, tensor
+        return
+    experts, projection = match.groups()
+    for expert in range(tensor.shape[0]):
+        yield f"{experts}.{expert}.{projection}", tensor[expert]
+
+
+def _unfused(name: str, tensor: SourceTensor, decoder: DecoderConfig) -> _Named:
+    """A tensor that holds Q, K and V, or gate and up, becomes one for each."""
     rows = tensor.shape[0] if tensor.shape else 0
     if ".qkv_proj." in name:
         fused, sizes = "qkv", decoder.qkv_sizes
@@ -78,10 +90,9 @@ def _unfused(name: str, tensor: SourceTensor, decoder: DecoderConfig, interleave
         return
     if rows != sum(sizes.values()):
         raise ModelError(f"{tensor.label} has {rows} rows, where the model's config implies {sum(sizes.values())}")
+    is_interleaved = fused == "gate_up" and decoder.interleaves_gate_up
+    stride = len(sizes) if is_interleaved else 1
     first = 0
     for part, size in sizes.items():
-        yield (
-            name.replace(f".{fused}_proj.", f".{part}_proj."),
-            tensor.rows(first, size, len(sizes) if interleaved else 1),
-        )
-        first += 1 if interleaved else size
+        yield name.replace(f".{fused}_proj.", f".{part}_proj."), tensor.rows(first, size, stride)
+        first += 1 if is_interleaved else size

@@ -6,6 +6,15 @@ from npu_forward.runtime.models.decoder.families.config import DecoderConfig
 LayerRecipe = VectorRecipe | ProjectionRecipe
 IGNORED = ["rotary_emb.inv_freq"]
 
+# A layer's norms: our name for each, and the checkpoint's. It uses "post_attention_layernorm" for two different ones.
+_NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+_NORMS_WITH_BRANCH_NORMS = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "attn_post_norm": "post_attention_layernorm",
+    "ffn_post_norm": "post_feedforward_layernorm",
+}
+
 
 def embedding(decoder: DecoderConfig) -> TableRecipe:
     return TableRecipe("embedding", "model.embed_tokens.weight", decoder.vocab_size, decoder.hidden_size)
@@ -22,18 +31,14 @@ def head(decoder: DecoderConfig) -> ProjectionRecipe:
 
 def layer(decoder: DecoderConfig, index: int) -> list[LayerRecipe]:
     ours, theirs = f"layers.{index}", f"model.layers.{index}"
-    norms = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-    if decoder.branch_norms:
-        norms["attn_post_norm"], norms["ffn_norm"] = norms["ffn_norm"], "pre_feedforward_layernorm"
-        norms["ffn_post_norm"] = "post_feedforward_layernorm"
-    return [
-        *(
-            VectorRecipe(f"{ours}.{name}", f"{theirs}.{source}.weight", decoder.hidden_size, decoder.norm_offset)
-            for name, source in norms.items()
-        ),
-        *_attention(decoder, ours, f"{theirs}.self_attn"),
-        *_feed_forward(decoder, index, ours, f"{theirs}.mlp"),
+    norms = _NORMS_WITH_BRANCH_NORMS if decoder.branch_norms else _NORMS
+    recipes: list[LayerRecipe] = [
+        VectorRecipe(f"{ours}.{name}", f"{theirs}.{source}.weight", decoder.hidden_size, decoder.norm_offset)
+        for name, source in norms.items()
     ]
+    recipes += _attention(decoder, ours, f"{theirs}.self_attn")
+    recipes += _feed_forward(decoder, index, ours, f"{theirs}.mlp")
+    return recipes
 
 
 def everything(decoder: DecoderConfig) -> list[Recipe]:
@@ -48,23 +53,25 @@ def _attention(decoder: DecoderConfig, ours: str, theirs: str) -> list[LayerReci
         ProjectionRecipe(f"{ours}.attn_qkv", width, qkv, decoder.attention_bias or decoder.qkv_bias),
         ProjectionRecipe(f"{ours}.attn_out", sizes["q"], {f"{theirs}.o_proj": width}, decoder.attention_bias),
     ]
-    for norm in ("q_norm", "k_norm") if decoder.qk_norm else ():
-        recipes.append(VectorRecipe(f"{ours}.{norm}", f"{theirs}.{norm}.weight", decoder.head_dim, decoder.norm_offset))
+    if decoder.qk_norm:
+        for norm in ("q_norm", "k_norm"):
+            source = f"{theirs}.{norm}.weight"
+            recipes.append(VectorRecipe(f"{ours}.{norm}", source, decoder.head_dim, decoder.norm_offset))
     if decoder.sinks:
         recipes.append(VectorRecipe(f"{ours}.sinks", f"{theirs}.sinks", decoder.num_attention_heads))
     return recipes
 
 
 def _feed_forward(decoder: DecoderConfig, index: int, ours: str, theirs: str) -> list[LayerRecipe]:
-    width, inner, experts, biased = (
-        decoder.hidden_size,
-        decoder.inner_size(index),
-        decoder.experts(index),
-        decoder.mlp_bias,
-    )
-    name, source = (f"{ours}.experts", f"{theirs}.experts.{{}}") if experts else (f"{ours}.ffn", theirs)
-    gate_up = {f"{source}.{part}_proj": inner for part in ("gate", "up")}
-    down, matrices = {f"{source}.down_proj": width}, experts or 1
+    width, inner = decoder.hidden_size, decoder.inner_size(index)
+    experts, biased = decoder.experts(index), decoder.mlp_bias
+    if experts:
+        name, source = f"{ours}.experts", theirs + ".experts.{}"  # the braces take each expert's number
+    else:
+        name, source = f"{ours}.ffn", theirs
+    matrices = experts or 1
+    gate_up = {f"{source}.gate_proj": inner, f"{source}.up_proj": inner}
+    down = {f"{source}.down_proj": width}
     recipes: list[LayerRecipe] = [
         ProjectionRecipe(f"{name}_gate_up", width, gate_up, biased, aligned=True, matrices=matrices),
         ProjectionRecipe(f"{name}_down", inner, down, biased, matrices=matrices, own_inputs=experts > 0),

@@ -41,8 +41,9 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if missing := [key for key in _REQUIRED.get(self.rope_type, ()) if not getattr(self, key)]:
-            raise ValueError(f"the rope type {self.rope_type!r} needs {missing[0]}")
+        for key in _REQUIRED.get(self.rope_type, ()):
+            if not getattr(self, key):
+                raise ValueError(f"the rope type {self.rope_type!r} needs {key}")
         if self.rope_type == "longrope" and {len(self.short_factor), len(self.long_factor)} != {self.pairs}:
             raise ValueError(f"short_factor and long_factor must each have {self.pairs} entries")
         if self.rope_type == "llama3" and self.high_freq_factor <= self.low_freq_factor:
@@ -57,7 +58,7 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def longest_context(self) -> int:
-        """Qwen's recipe adds YaRN to a config and leaves its length as it was."""
+        """YaRN may reach past `max_position_embeddings`, which Qwen's instructions for adding it leave unchanged."""
         stretched = int(self.original_max_position_embeddings * self._stretch) if self.rope_type == "yarn" else 0
         return max(self.max_position_embeddings, min(stretched, MOST_TOKENS))
 
@@ -84,24 +85,29 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
         logarithm = math.log(max(self._stretch, 1))
         if self.rope_type == "longrope":
             return math.sqrt(1 + logarithm / math.log(self.original_max_position_embeddings))
-        above, below = (self.mscale, self.mscale_all_dim) if self.mscale and self.mscale_all_dim else (1, 0)
-        return (1 + 0.1 * above * logarithm) / (1 + 0.1 * below * logarithm)
+        if self.mscale and self.mscale_all_dim:
+            return (1 + 0.1 * self.mscale * logarithm) / (1 + 0.1 * self.mscale_all_dim * logarithm)
+        return 1 + 0.1 * logarithm
 
     @property
     def _stretch(self) -> float:
         return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
 
     def _stretched_share(self, plain: NDArray[np.float64]) -> NDArray[np.float64] | float:
+        """How far each pair's frequency moves from its plain value (0 or less) to its stretched one (1 or more).
+
+        Pairs that turn often within the original length stay as they are, and those that turn seldom are stretched.
+        """
+        # A pair that moves by one radian per position makes this many turns within the original length.
         turns_per_radian = self.original_max_position_embeddings / (2 * math.pi)
         if self.rope_type == "llama3":
             return (self.high_freq_factor - plain * turns_per_radian) / (self.high_freq_factor - self.low_freq_factor)
         if self.rope_type == "yarn":
-            low, high = (
-                self.pairs * math.log(turns_per_radian / turns, self.rope_theta)
-                for turns in (self.beta_fast, self.beta_slow)
-            )
+            # The share rises from the pair that makes `beta_fast` turns to the one that makes `beta_slow`.
+            low = self.pairs * math.log(turns_per_radian / self.beta_fast, self.rope_theta)
+            high = self.pairs * math.log(turns_per_radian / self.beta_slow, self.rope_theta)
             if self.truncate:
                 low, high = math.floor(low), math.ceil(high)
             low, high = max(low, 0), min(high, 2 * self.pairs - 1)
             return (np.arange(self.pairs, dtype=np.float64) - low) / (high - low or 0.001)
-        return float(self.rope_type == "linear")
+        return 1.0 if self.rope_type == "linear" else 0.0
