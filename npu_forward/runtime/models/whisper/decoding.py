@@ -46,6 +46,12 @@ def temperatures(options: TranscriptionOptions) -> list[float]:
     return [round(options.temperature + retry * _TEMPERATURE_STEP, 6) for retry in range(retries + 1)]
 
 
+def _best_of(failed: Sequence[Attempt]) -> Attempt:
+    """The likeliest one that does not repeat itself, or else the last. The hottest attempt is often nonsense."""
+    varied = [attempt for attempt in failed if attempt.compression_ratio <= _REPETITIVE]
+    return max(varied, key=lambda attempt: attempt.avg_logprob, default=failed[-1])
+
+
 def detect_language(decoder: WhisperDecoder, vocabulary: Vocabulary) -> str:
     [logits] = decoder.run([vocabulary.start], 0)
     return max(vocabulary.languages, key=lambda code: float(logits[vocabulary.languages[code]]))
@@ -62,7 +68,7 @@ class WindowDecoder:
         self._attempts = 0  # so far; each has its own stream of draws
 
     def decode(self, earlier: Sequence[int], before_attempt: Callable[[], None]) -> Attempt:
-        """The first attempt that is good enough, or else the last. `earlier` is the text before this window."""
+        """The first attempt that is good enough, or else the best. `earlier` is the text before this window."""
         vocabulary = self._vocabulary
         prompt = [vocabulary.previous, *earlier[-(self._limit - 1) :]] if earlier else []
         prompt += self._opening
@@ -70,6 +76,7 @@ class WindowDecoder:
         # The opening's first row, that of the start token, says whether there is speech at all.
         no_speech_prob = math.exp(float(logits[0, vocabulary.no_speech]) - log_total(logits[0]))
         first_logits = logits[-1].copy()
+        failed = []
         for temperature in temperatures(self._options):
             before_attempt()
             tokens, logprob = self._sample(first_logits.copy(), len(prompt), temperature)
@@ -78,8 +85,9 @@ class WindowDecoder:
             mean_logprob = logprob / (len(tokens) + 1)  # the end token counts
             attempt = Attempt(tokens, temperature, mean_logprob, ratio, no_speech_prob)
             if not attempt.needs_retry:
-                break
-        return attempt
+                return attempt
+            failed.append(attempt)
+        return _best_of(failed)
 
     def _sample(self, logits: NDArray[np.float32], position: int, temperature: float) -> tuple[list[int], float]:
         """Tokens from `position` on, and the sum of their log-probabilities."""

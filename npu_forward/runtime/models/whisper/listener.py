@@ -87,7 +87,8 @@ class Listener:
                 if segment.start < duration:
                     _tidy_times(segment, duration)
                     yield segment
-            if asked.no_context or attempt.temperature > _UNTRUSTED_TEMPERATURE:
+            have_retries_failed = attempt.needs_retry and not asked.no_fallback
+            if asked.no_context or have_retries_failed or attempt.temperature > _UNTRUSTED_TEMPERATURE:
                 earlier = []
 
 

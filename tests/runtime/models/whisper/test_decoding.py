@@ -125,6 +125,14 @@ def test_repetition_is_retried_with_seeded_draws(vocabulary):
     assert first == again != other
 
 
-def test_the_last_attempt_is_kept_when_all_fail(vocabulary):
+def test_the_likeliest_attempt_is_kept_when_all_are_unlikely(vocabulary):
+    letters = {A + offset: -offset / 20 for offset in range(10)}
+    decoder = ScriptedDecoder(lambda step: {ZERO: 0} if step == 0 else letters if step < 9 else {END: 0})
+    attempt = decode(vocabulary, decoder)
+    assert attempt.needs_retry
+    assert (attempt.temperature, attempt.tokens) == (0, [ZERO] + [A] * 8)
+
+
+def test_the_last_attempt_is_kept_when_all_repeat_themselves(vocabulary):
     attempt = decode(vocabulary, ScriptedDecoder(lambda step: {ZERO if step == 0 else A if step < 60 else END: 0}))
     assert (attempt.temperature, attempt.needs_retry) == (1, True)
