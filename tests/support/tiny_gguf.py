@@ -25,6 +25,47 @@ _KEYS = {
     "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
 }
+# llama.cpp's names, spelled out so that they owe nothing to the reader: name in the file, name on the hub.
+_OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER_NAMES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_sinks": "self_attn.sinks",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_exps": "mlp.experts.gate_proj",
+    "ffn_up_exps": "mlp.experts.up_proj",
+    "ffn_down_exps": "mlp.experts.down_proj",
+}
+_OWN_LAYER_NAMES = {
+    "phi3": {"ffn_up": "mlp.gate_up_proj"},
+    "gpt-oss": {"post_attention_norm": "post_attention_layernorm"},
+    "gemma3": {
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+    },
+}
+
+
+def _names_in_file(architecture, layers):
+    """For each module's name on the hub. A name that the `gguf` library does not give this architecture is left out."""
+    names = {published: stored for stored, published in _OUTER_NAMES.items()}
+    for layer in range(layers):
+        for stored, published in (_LAYER_NAMES | _OWN_LAYER_NAMES.get(architecture, {})).items():
+            names[f"model.layers.{layer}.{published}"] = f"blk.{layer}.{stored}"
+    known = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    library = gguf.get_tensor_name_map(known, layers)
+    return {published: stored for published, stored in names.items() if library.get_name(stored) == stored}
 
 
 def _tensors(config, architecture):
@@ -33,15 +74,15 @@ def _tensors(config, architecture):
         tensors = tiny.as_published(tensors, config)
     if decoder.num_experts:
         tiny.fuse(tensors, [f".experts.{expert}." for expert in range(decoder.num_experts)], ".experts.", np.stack)
-    known = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(known, decoder.num_hidden_layers)
+    names = _names_in_file(architecture, decoder.num_hidden_layers)
     for name, tensor in tensors.items():
         if architecture in ("llama", "granite", "granitemoe") and (".q_proj" in name or ".k_proj" in name):
-            tensor = (
-                tensor.reshape(-1, 2, decoder.head_dim // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
-            )
-        name = names.get_name(name + ".weight" * name.endswith("sinks"), try_suffixes=(".weight", ".bias"))
-        yield name, tensor + np.float32(decoder.norm_offset * ("norm" in name))
+            halves = tensor.reshape(-1, 2, decoder.head_dim // 2, *tensor.shape[1:])
+            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        if "norm" in name:
+            tensor = tensor + np.float32(decoder.norm_offset)
+        module, part = (name, "weight") if name.endswith("sinks") else name.rsplit(".", 1)
+        yield f"{names[module]}.{part}", tensor
 
 
 def write_gguf(path, family="llama", *, kind="F32", split=0, keys=(), extra=(), **config_changes):
