@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from npu_forward.errors import first_problem
+from npu_forward.kernels.launch.formats import WeightType
 
 MEGABYTE = 1 << 20
 MOST_TOKENS = 1 << 30
@@ -34,7 +35,7 @@ class DeviceOptions(Options):
     """Where launches run. `auto` routes over whatever works; `emulate` pays for padding as an NPU does."""
     kernels: Path | None = None
     """Folder of NPU kernels. Default: the pack's own."""
-    weights: Literal["int8", "int4"] = "int8"
+    weights: WeightType = "int8"
     """Weight type for an import. A pack keeps its own."""
     threads: int | None = Field(default=None, ge=1, le=256)
     """Default: the physical cores that the process may use."""

@@ -12,6 +12,7 @@ import re
 import struct
 import sys
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 from typing import Any, cast
@@ -23,7 +24,7 @@ from numba import types
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic, models, register_jitable, register_model
 
 from npu_forward.kernels.program.buffers import ceil_div, round_up
 from npu_forward.kernels.program.code_cache import EntryPoint, MachineCode, keep_code, read_code
@@ -45,6 +46,11 @@ def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     return cast(Function, jit(function))
 
 
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
+    """As `compiled`, but with no machine code of its own. That saves time where a function has much of it."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
     """Mark a Numba intrinsic: an operation that kernels call, written as the LLVM code that it stands for.
 
@@ -52,6 +58,22 @@ def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
     `result_type(*argument_types)`, and the function that emits the code. None refuses these types.
     """
     return cast(Callable[..., Any], intrinsic(prefer_literal=True)(typer))
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An argument that a kernel is compiled for. A primitive that is given it finds `value` on its type."""
+
+    value: Hashable
+
+
+class _ConstantType(types.Dummy):  # type: ignore[misc]
+    def __init__(self, value: Hashable) -> None:
+        self.value = value
+        super().__init__(f"Constant({value!r})")
+
+
+register_model(_ConstantType)(models.OpaqueModel)
 
 
 def flatten(value: Any, words: list[int]) -> Hashable:
@@ -67,6 +89,8 @@ def flatten(value: Any, words: list[int]) -> Hashable:
         [bits] = struct.unpack("q", struct.pack("d", value))
         words.append(bits)
         return "float32"
+    if isinstance(value, Constant):
+        return value
     if value is None:
         return "none"
     words.append(int(value))
@@ -77,6 +101,8 @@ def _numba_type(description: Any) -> Any:
     """The type that a description from `flatten` stands for."""
     if isinstance(description, np.dtype):
         return types.CPointer(numba.from_dtype(description))
+    if isinstance(description, Constant):
+        return _ConstantType(description.value)
     if isinstance(description, str):
         return getattr(types, description)
     container, *members = description
@@ -94,7 +120,7 @@ def _unflattener(arguments_type: Any) -> Callable[..., Any]:
             nonlocal taken
             if isinstance(wanted, types.BaseTuple):
                 return context.make_tuple(builder, wanted, [take(member) for member in wanted])
-            if wanted == types.none:
+            if wanted == types.none or isinstance(wanted, _ConstantType):
                 return context.get_dummy_value()
             word = builder.load(builder.gep(arguments[0], [context.get_constant(types.int64, taken)]))
             taken += 1
@@ -173,7 +199,7 @@ def _compile(function: Any, description: Hashable, name: str) -> MachineCode:
 
 
 @functools.cache
-def _cache_folder() -> Path:
+def code_folder() -> Path:
     return Path(numba.config.CACHE_DIR or read_settings().home / "compiled")
 
 
@@ -182,7 +208,7 @@ def entry_point(function: Any, description: Hashable) -> EntryPoint:
     """The C function `(task, scratch, words)` that calls a kernel on arguments of this description."""
     identity = _sources_digest(function.__module__), description, _target()
     name = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
-    path = _cache_folder() / f"{name}.code"
+    path = code_folder() / f"{name}.code"
     with global_compiler_lock:
         code = read_code(path)
         if code is None:

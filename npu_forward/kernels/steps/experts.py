@@ -148,7 +148,8 @@ def gate_place(
     apply_gate(place, scratch, gate_up, gate, expert)
     own = expert * shared.width
     rotation = Rotation(shared.channel_scales + own, shared.mix, shared.parts, shared.width, shared.shifts + own)
-    write_input(Input(rotation, target.codes, target.scales, target.floats, target.shows_floats), place, scratch)
+    own_target = Input(rotation, target.codes, target.scales, target.floats, target.shows_floats, target.limit)
+    write_input(own_target, place, scratch)
 
 
 @compiled

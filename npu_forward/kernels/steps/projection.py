@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npu_forward.kernels.launch.formats import BYTE_LIMIT
 from npu_forward.kernels.launch.weights import PANEL
 from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import (
@@ -41,6 +42,7 @@ class Input(NamedTuple):
     scales: Pointer  # float32 (rows,)
     floats: Pointer  # float32 (rows, width): the rows before smoothing, for calibration
     shows_floats: int
+    limit: int = BYTE_LIMIT  # the largest code, which the weights' format sets
 
 
 class Output(NamedTuple):
@@ -137,7 +139,7 @@ def write_input(target: Input, row: int, values: Pointer) -> None:
     for at in range(0, 2 * width, CACHE_LINE):  # this row and the next: every core read them in the last launch
         prefetch_to_write(target.codes + row * width + at)
     rotated = values if target.rotation.parts == 1 else values + width
-    scale = np.float32(max(rotate(values, rotated, target.rotation), 1e-30) / 127)
+    scale = np.float32(max(rotate(values, rotated, target.rotation), 1e-30) / target.limit)
     target.scales[row] = scale
     inverse = np.float32(1) / scale
     for at in range(0, width, PANEL):

@@ -4,7 +4,7 @@ All forms give the same sums. A tile of sums is a tuple of int32 vectors, one pe
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from llvmlite import ir
@@ -13,7 +13,7 @@ from numba.core.codegen import get_host_cpu_features
 
 from npu_forward.kernels.program.compiler import primitive
 from npu_forward.kernels.vector.memory import row_addresses
-from npu_forward.kernels.vector.types import I8, I16, I32, VectorType, call, constant, shuffle, splat
+from npu_forward.kernels.vector.types import I8, I16, I32, call, constant, shuffle, splat
 
 _configured = numba.config.CPU_FEATURES
 _FEATURES = set((get_host_cpu_features() if _configured is None else _configured).split(","))
@@ -27,14 +27,18 @@ else:
 HAS_WIDE_REGISTERS = FORM == "avx512-vnni"  # 32 of 64 bytes, against 16 of 32 bytes or 32 of 16 bytes
 # `vpdpbusd` wants one unsigned operand, so that form adds this to every byte it takes from a row.
 BYTE_OFFSET = 128 if FORM == "avx512-vnni" else 0
+TABLE_ENTRIES = 64
 
 Emitter = Callable[[Any, Any, Any, Any], Any]  # (builder, sums, row's group in every lane, columns) -> sums
 
 
+def _vnni_raised(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    return call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, unsigned, signed)
+
+
 def _vnni_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
     unsigned = builder.xor(builder.bitcast(row, sums.type), constant(I32, [0x80808080] * 16))
-    unsigned = builder.bitcast(unsigned, row.type)
-    return call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, unsigned, columns)
+    return _vnni_raised(builder, sums, builder.bitcast(unsigned, row.type), columns)
 
 
 def _vnni_words(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
@@ -45,12 +49,27 @@ def _avx2_words(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
     return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, row, columns))
 
 
+def _avx2_pair_sums(builder: Any, unsigned: Any, signed: Any) -> Any:
+    """The sums of neighbouring products, in 16 bits. The caller sees to it that they do not saturate."""
+    return call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
+
+
+def _avx2_raised(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    return _avx2_words(builder, sums, _avx2_pair_sums(builder, unsigned, signed), constant(I16, [1] * 16))
+
+
+def dot_two_raised(builder: Any, sums: Any, unsigned: list[Any], signed: list[Any]) -> Any:
+    """Two groups at once on AVX2, for values so small that four of their products fit 16 bits."""
+    first = _avx2_pair_sums(builder, unsigned[0], signed[0])
+    second = _avx2_pair_sums(builder, unsigned[1], signed[1])
+    return _avx2_words(builder, sums, builder.add(first, second), constant(I16, [1] * 16))
+
+
 def _avx2_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
     # Moving the row's signs onto the columns keeps a pair within 2 * 127 * 127, so `vpmaddubsw` cannot saturate.
     magnitudes = call(builder, "llvm.abs.v32i8", row.type, row, ir.IntType(1)(0))
     signed = call(builder, "llvm.x86.avx2.psign.b", row.type, columns, row)
-    pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), magnitudes, signed)
-    return _avx2_words(builder, sums, pairs, constant(I16, [1] * 16))
+    return _avx2_raised(builder, sums, magnitudes, signed)
 
 
 def _portable(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
@@ -65,16 +84,24 @@ def arm_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
     return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, row, columns)
 
 
-_FORMS: dict[str, tuple[int, Emitter, Emitter]] = {
-    "avx512-vnni": (64, _vnni_bytes, _vnni_words),
-    "avx2": (32, _avx2_bytes, _avx2_words),
-    "portable": (16, arm_bytes if "+dotprod" in _FEATURES else _portable, _portable),
+class _Form(NamedTuple):
+    register_bytes: int
+    dot_bytes: Emitter
+    dot_raised: Emitter  # for a first operand that has been made unsigned, where the form needs that
+    dot_words: Emitter
+
+
+_portable_bytes = arm_bytes if "+dotprod" in _FEATURES else _portable
+_FORMS = {
+    "avx512-vnni": _Form(64, _vnni_bytes, _vnni_raised, _vnni_words),
+    "avx2": _Form(32, _avx2_bytes, _avx2_raised, _avx2_words),
+    "portable": _Form(16, _portable_bytes, _portable_bytes, _portable),
 }
-_REGISTER_BYTES, _DOT_BYTES, DOT_WORDS = _FORMS[FORM]
+REGISTER_BYTES, DOT_BYTES, DOT_RAISED, DOT_WORDS = _FORMS[FORM]
 
 
 def split_registers(builder: Any, vector: Any) -> list[Any]:
-    lanes = _REGISTER_BYTES * 8 // vector.type.element.width
+    lanes = REGISTER_BYTES * 8 // vector.type.element.width
     return [shuffle(builder, vector, range(at, at + lanes)) for at in range(0, vector.type.count, lanes)]
 
 
@@ -103,14 +130,14 @@ def accumulate(_typing: Any, tile: Any, rows: Any, stride: Any, columns: Any) ->
     """
     if rows.dtype != columns.element or columns.lanes * columns.element.bitwidth != tile.dtype.lanes * 32:
         return None
-    emit = _DOT_BYTES if columns.element.bitwidth == 8 else DOT_WORDS
+    emit = DOT_BYTES if columns.element.bitwidth == 8 else DOT_WORDS
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         sums, start, step, packed = values
         registers = split_registers(builder, packed)
         for index, address in enumerate(row_addresses(builder, start, step, tile.count)):
             group = builder.load(builder.bitcast(address, I32.as_pointer()), align=1)
-            row = builder.bitcast(splat(builder, group, _REGISTER_BYTES // 4), registers[0].type)
+            row = builder.bitcast(splat(builder, group, REGISTER_BYTES // 4), registers[0].type)
             pairs = zip(split_registers(builder, builder.extract_value(sums, index)), registers, strict=True)
             updated = [emit(builder, part, row, register) for part, register in pairs]
             sums = builder.insert_value(sums, join_registers(builder, updated), index)
@@ -119,24 +146,45 @@ def accumulate(_typing: Any, tile: Any, rows: Any, stride: Any, columns: Any) ->
     return tile(tile, rows, types.int64, columns), generate
 
 
-@primitive
-def look_up(_typing: Any, table: Any, indices: Any) -> Any:
-    """table[index] in every lane, for a table of 16 bytes and byte indices below 16."""
+def join_nibbles(builder: Any, low: Any, high: Any) -> Any:
+    """A register of bytes with the low nibbles of `low` and the high nibbles of `high`."""
+    mask = constant(I8, [15] * REGISTER_BYTES)
+    if FORM != "avx512-vnni":
+        return builder.or_(builder.and_(low, mask), builder.and_(high, builder.not_(mask)))
+    words = ir.VectorType(I32, 16)  # LLVM would make two instructions of the line above
+    operands = [builder.bitcast(register, words) for register in (high, low, mask)]
+    second_where_third_else_first = I32(0xD8)
+    joined = call(builder, "llvm.x86.avx512.pternlog.d.512", words, *operands, second_where_third_else_first)
+    return builder.bitcast(joined, low.type)
 
-    def one_register(builder: Any, entries: Any, index: Any) -> Any:
-        if FORM != "portable":
-            name = "llvm.x86.avx2.pshuf.b" if FORM == "avx2" else "llvm.x86.avx512.pshuf.b.512"
-            repeated = shuffle(builder, entries, [lane % 16 for lane in range(_REGISTER_BYTES)])
-            return call(builder, name, index.type, repeated, index)
-        found = constant(I8, [0] * 16)
-        for lane in map(I32, range(16)):  # LLVM recognises this as its target's byte shuffle
-            entry = builder.extract_element(entries, builder.extract_element(index, lane))
-            found = builder.insert_element(found, entry, lane)
-        return found
 
-    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        return join_registers(
-            builder, [one_register(builder, values[0], part) for part in split_registers(builder, values[1])]
-        )
+def _look_up_sixteen(builder: Any, entries: Any, indices: Any) -> Any:
+    if FORM != "portable":
+        name = "llvm.x86.avx2.pshuf.b" if FORM == "avx2" else "llvm.x86.avx512.pshuf.b.512"
+        repeated = shuffle(builder, entries, [lane % 16 for lane in range(REGISTER_BYTES)])
+        return call(builder, name, indices.type, repeated, indices)
+    found = constant(I8, [0] * 16)
+    for lane in map(I32, range(16)):  # LLVM recognises this as its target's byte shuffle
+        entry = builder.extract_element(entries, builder.extract_element(indices, lane))
+        found = builder.insert_element(found, entry, lane)
+    return found
 
-    return VectorType(table.element, indices.lanes)(table, indices), generate
+
+def look_up_register(builder: Any, table: Any, codes: Any, bits: int) -> Any:
+    """table[code] for a register of byte codes, of which only the lowest `bits` count.
+
+    The table has `TABLE_ENTRIES` bytes, and repeats itself after 2 ** bits of them.
+    """
+    if FORM == "avx512-vnni" and "+avx512vbmi" in _FEATURES:
+        return call(builder, "llvm.x86.avx512.permvar.qi.512", codes.type, table, codes)
+
+    def masked(mask: int) -> Any:
+        return builder.and_(codes, constant(I8, [mask] * REGISTER_BYTES))
+
+    sixteens = [shuffle(builder, table, range(first, first + 16)) for first in range(0, 2**bits, 16)]
+    candidates = [_look_up_sixteen(builder, entries, masked(15)) for entries in sixteens]
+    for bit in range(4, bits):  # each higher bit halves the candidates
+        is_set = builder.icmp_unsigned("!=", masked(1 << bit), ir.Constant(codes.type, None))
+        pairs = zip(candidates[::2], candidates[1::2], strict=True)
+        candidates = [builder.select(is_set, if_set, if_clear) for if_clear, if_set in pairs]
+    return candidates[0]

@@ -128,11 +128,15 @@ def address_of(_typing: Any, pointer: Any) -> Any:
     return types.int64(pointer), generate
 
 
-def _prefetcher(for_writing: bool, locality: int) -> Callable[..., Any]:
+def emit_prefetch(builder: Any, pointer: Any, for_writing: bool) -> None:
+    locality, of_data = I32(3 if for_writing else 2), I32(1)
+    address = builder.bitcast(pointer, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(int(for_writing)), locality, of_data)
+
+
+def _prefetcher(for_writing: bool) -> Callable[..., Any]:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        address = builder.bitcast(values[0], I8.as_pointer())
-        is_data = I32(1)  # as opposed to instructions
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(int(for_writing)), I32(locality), is_data)
+        emit_prefetch(builder, values[0], for_writing)
 
     def prefetch_line(_typing: Any, pointer: Any) -> Any:
         return types.void(pointer), generate
@@ -141,5 +145,5 @@ def _prefetcher(for_writing: bool, locality: int) -> Callable[..., Any]:
 
 
 # A prefetch never faults, so any address is safe.
-prefetch = _prefetcher(for_writing=False, locality=2)  # starts reading a line into the second-level cache
-prefetch_to_write = _prefetcher(for_writing=True, locality=3)  # starts taking a line from other cores
+prefetch = _prefetcher(for_writing=False)  # starts reading a line into the second-level cache
+prefetch_to_write = _prefetcher(for_writing=True)  # starts taking a line from other cores

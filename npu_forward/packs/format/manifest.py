@@ -8,12 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraint
 
 from npu_forward.errors import ModelError, first_problem
 from npu_forward.kernels.backends.contract import STANDARD_FAMILIES, KernelFamily
+from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.packs.format.names import MANIFEST
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds 5 and 6 bits, activation limits, and embeddings in int8
 BUILT_IN = "built-in"
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # never a path out of the pack
-WeightType = Literal["int8", "int4"]
 
 
 class _Strict(BaseModel):
@@ -64,6 +64,11 @@ class Manifest(_Strict):
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.files.values())
+
+
+def format_version_for(weights: WeightType) -> int:
+    """An int8 pack holds nothing that format 1 lacks, so earlier releases can open it too."""
+    return 1 if weights == "int8" else FORMAT_VERSION
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
-from npu_forward.kernels.launch.weights import GROUP, PANEL, Weights
+from npu_forward.kernels.launch.formats import BYTE_LIMIT, INT8, WeightFormat
+from npu_forward.kernels.launch.weights import GROUP, PANEL, Weights, stripe_count
 from npu_forward.kernels.program.buffers import round_up
 from npu_forward.kernels.steps.projection import Rotation
 from npu_forward.packs.format.manifest import read_manifest
@@ -19,7 +20,7 @@ from npu_forward.packs.format.provenance import verify_manifest
 from npu_forward.packs.format.tensor_file import map_tensors
 from npu_forward.progress import track
 
-LEVELS = 16  # of a 4-bit code
+_LEVEL_COUNTS = (16, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,16 @@ class Projection:
     rotation: Rotation  # for activations
     scales: NDArray[np.float32]  # (matrices, outputs)
     bias: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: NDArray[Any]  # (tokens, width): floats, or int8 with `scales`
+    scales: NDArray[np.float32] | None  # (tokens,)
+
+    def rows(self, tokens: Sequence[int]) -> NDArray[Any]:
+        rows = self.table.take(tokens, axis=0)
+        return rows if self.scales is None else rows * self.scales.take(tokens)[:, None]
 
 
 def rotation_parts(width: int) -> int:
@@ -65,24 +76,42 @@ class Tensors:
         """Floats, followed by zeros up to a whole panel."""
         return self.tensor(name, (round_up(width, PANEL),), np.float32)
 
+    def embedding(self, name: str, tokens: int, width: int) -> Embedding:
+        table = self.tensor(name, (tokens, width))
+        scales = self.tensor(f"{name}.scales", (tokens,), np.float32) if table.dtype == np.int8 else None
+        return Embedding(table, scales)
+
     def projection(
         self, name: str, inputs: int, outputs: int, matrices: int = 1, own_inputs: bool = False
     ) -> Projection:
         """With `own_inputs`, each matrix has a row of its own in the rotation's channel scales."""
         inputs, outputs = round_up(inputs, PANEL), round_up(outputs, PANEL)
-        levels = self.tensor(f"{name}.levels", (LEVELS,), np.int8) if f"{name}.levels" in self.tensors else None
-        stripes = inputs // GROUP // (1 if levels is None else 2)
+        weight_format = self._weight_format(name)
+        stripes = stripe_count(inputs, weight_format.bits)
         panels = self.tensor(f"{name}.panels", (matrices, outputs // PANEL, stripes, PANEL, GROUP), np.int8)
         column_sums = self.tensor(f"{name}.column_sums", (matrices, outputs), np.int32)
         smoothing = self.tensor(f"{name}.smoothing", (matrices, inputs) if own_inputs else (inputs,), np.float32)
         centre = self.tensor(f"{name}.centre", smoothing.shape, np.float32) if f"{name}.centre" in self.tensors else 0
         mix = self.tensor(f"{name}.mix", (rotation_parts(inputs),) * 2, np.float32)
         return Projection(
-            Weights(name, panels, column_sums, levels),
+            Weights(name, panels, column_sums, weight_format),
             rotation_of(self.vector(f"{name}.signs", inputs) / smoothing, mix, centre),
             scales=self.tensor(f"{name}.scales", (matrices, outputs), np.float32),
             bias=self.tensor(f"{name}.bias", (matrices, outputs), np.float32),
         )
+
+    def _weight_format(self, name: str) -> WeightFormat:
+        """A projection carries its own levels and limit, so a pack's answers outlive any change to the weight types."""
+        if f"{name}.levels" not in self.tensors:
+            return INT8
+        count = self.tensors[f"{name}.levels"].size
+        levels = tuple(self.tensor(f"{name}.levels", (count,), np.int8).tolist())
+        limit = BYTE_LIMIT  # format 1 stores none
+        if f"{name}.activation_limit" in self.tensors:
+            limit = int(self.tensor(f"{name}.activation_limit", (1,), np.int8)[0])
+        if count not in _LEVEL_COUNTS or min(levels) < -BYTE_LIMIT or limit < 1:
+            raise ModelError(f"{name} in {self._origin} has a damaged weight format; import the model again")
+        return WeightFormat(levels, limit)
 
 
 class Pack(Tensors):

@@ -32,7 +32,8 @@ def serialise(tensors: Mapping[str, NDArray[Any]]) -> Iterator[bytes | memoryvie
     ordered = sorted(tensors.items(), key=lambda item: (item[1].nbytes % _ALIGNMENT != 0, -item[1].itemsize))
     header, offset = {}, 0
     for name, tensor in ordered:
-        span = [offset, offset := offset + tensor.nbytes]
+        span = [offset, offset + tensor.nbytes]
+        offset += tensor.nbytes
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)

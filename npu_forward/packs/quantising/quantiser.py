@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
-from npu_forward.kernels.launch.weights import GROUP, MAX_INPUTS, PANEL, tiled, tiled_codes
+from npu_forward.kernels.launch.formats import INT8, MAX_INPUTS, WeightFormat
+from npu_forward.kernels.launch.weights import GROUP, PANEL, levels_of, stripe_count, tiled, tiled_codes
 from npu_forward.kernels.program.buffers import padded, round_up
 from npu_forward.kernels.program.steps import Step
 from npu_forward.kernels.program.team import Team
@@ -41,14 +42,14 @@ class Quantiser:
     """Builds the tensors that `Pack.projection` reads: `prepare` for an input, then `fill` its matrices."""
 
     def __init__(
-        self, team: Team, name: str, shape: tuple[int, int], matrices: int = 1, four_bits: bool = False
+        self, team: Team, name: str, shape: tuple[int, int], matrices: int = 1, weight_format: WeightFormat = INT8
     ) -> None:
-        self._team, self._name, self._four_bits = team, name, four_bits
+        self._team, self._name, self._format = team, name, weight_format
         outputs, self.inputs = (round_up(size, PANEL) for size in shape)
         if self.inputs > MAX_INPUTS:
             raise ModelError(f"{name} has {self.inputs} inputs, and at most {MAX_INPUTS} are supported")
         self._signs, self._mix = random_signs(name, self.inputs), hartley_matrix(rotation_parts(self.inputs))
-        stripes = self.inputs // GROUP // (2 if four_bits else 1)
+        stripes = stripe_count(self.inputs, weight_format.bits)
         self._panels = np.empty((matrices, outputs // PANEL, stripes, PANEL, GROUP), np.int8)
         self._scales, self._bias = np.zeros((2, matrices, outputs), np.float32)
         self._column_sums = np.empty((matrices, outputs), np.int32)
@@ -57,7 +58,7 @@ class Quantiser:
         self._feedback: NDArray[np.float32] | None = None
 
     def prepare(self, profile: InputProfile) -> None:
-        """Four bits need the profile's covariance."""
+        """Rounding uses error feedback if the profile has a covariance."""
         centre, smoothing, covariance = profile
         self._centres.append(centre)
         self._smoothings.append(smoothing)
@@ -94,21 +95,21 @@ class Quantiser:
         }
         if not parts["centre"].any():
             del parts["centre"]
-        if self._four_bits:
-            parts["levels"] = rounding.INT4.levels
+        if self._format.levels is not None:
+            parts["levels"] = np.array(self._format.levels, np.int8)
+            parts["activation_limit"] = np.array([self._format.activation_limit], np.int8)
         return {f"{self._name}.{part}": tensor for part, tensor in parts.items()}
 
     def _round(self, rows: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.int8], NDArray[np.float32]]:
         """The int8 weights, their panels and the rows' scales."""
-        if self._feedback is None:
+        is_int8 = self._format.levels is None
+        if is_int8 and self._feedback is None:
             weights, scales = quantise_rows(self._team, rows, self._rotation)
             return weights, tiled(weights), scales
-        codebook = rounding.INT4 if self._four_bits else rounding.INT8
-        codes, scales = rounding.round_rows(self._team, rows, self._rotation, self._feedback, codebook)
-        weights = np.frombuffer(codes.tobytes().translate(codebook.levels.tobytes().ljust(256)), np.int8).reshape(
-            codes.shape
-        )
-        return weights, tiled_codes(codes.view(np.int8)) if self._four_bits else tiled(weights), scales
+        codes, scales = rounding.round_rows(self._team, rows, self._rotation, self._feedback, self._format)
+        weights = levels_of(codes, rounding.levels_in(self._format))
+        panels = tiled(weights) if is_int8 else tiled_codes(codes, self._format.bits)
+        return weights, panels, scales
 
 
 def quantise_projection(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
+from npu_forward.kernels.launch.formats import BYTE_LIMIT, INT8, WeightFormat
 from npu_forward.kernels.launch.weights import PANEL
 from npu_forward.kernels.program.buffers import padded, round_up
 from npu_forward.kernels.program.team import Team
@@ -20,9 +21,6 @@ from npu_forward.packs.readers.checkpoint import Checkpoint
 from npu_forward.progress import track
 
 _BLOCK_FLOATS = 1 << 19
-# Error feedback costs the square of the input width. int8 gains less by it than int4, so it goes without past this
-# width, and in projections that narrow their input.
-_WIDEST_INT8_FEEDBACK = 2048
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -60,7 +58,7 @@ class VectorRecipe:
 
 @dataclass(frozen=True)
 class TableRecipe:
-    """An embedding, kept in the checkpoint's float type."""
+    """An embedding. `write` keeps the checkpoint's float type."""
 
     name: str
     source: str
@@ -74,9 +72,23 @@ class TableRecipe:
         table = np.empty((self.rows, self.width), DTYPES[checkpoint.tensors[self.source].dtype])
         for rows in _row_slices(self.rows, self.width):
             table[rows] = checkpoint.floats(self.source, rows)
-        writer.end_shard()
-        writer.add_tensors({self.name: table})
-        writer.end_shard()
+        _write_alone(writer, {self.name: table})
+
+    def write_int8(self, checkpoint: Checkpoint, writer: PackWriter) -> None:
+        """With a scale for each row."""
+        table, scales = np.empty((self.rows, self.width), np.int8), np.empty(self.rows, np.float32)
+        for rows in _row_slices(self.rows, self.width):
+            floats = checkpoint.floats(self.source, rows)
+            scales[rows] = np.maximum(np.abs(floats).max(axis=1), 1e-30) / BYTE_LIMIT
+            table[rows] = np.rint(floats / scales[rows, None])
+        _write_alone(writer, {self.name: table, f"{self.name}.scales": scales})
+
+
+def _write_alone(writer: PackWriter, tensors: dict[str, NDArray[Any]]) -> None:
+    """A table gets a file of its own, since only a few of its rows are ever read."""
+    writer.end_shard()
+    writer.add_tensors(tensors)
+    writer.end_shard()
 
 
 @dataclass(frozen=True)
@@ -104,22 +116,20 @@ class ProjectionRecipe:
         checkpoint: Checkpoint,
         team: Team,
         statistics: Sequence[InputStatistics] | None = None,
-        four_bits: bool = False,
+        weight_format: WeightFormat = INT8,
     ) -> dict[str, NDArray[Any]]:
         """Uses up the statistics."""
         multiple = PANEL if self.aligned else 1
-        shape = (sum(round_up(rows, multiple) for rows in self.layers.values()), self.inputs)
-        quantiser = Quantiser(team, self.name, shape, self.matrices, four_bits)
-        feeds_back = four_bits or (statistics is not None and self.inputs <= min(shape[0], _WIDEST_INT8_FEEDBACK))
+        outputs = sum(round_up(rows, multiple) for rows in self.layers.values())
+        quantiser = Quantiser(team, self.name, (outputs, self.inputs), self.matrices, weight_format)
+        feeds_back = statistics is not None and self._is_worth_feedback(outputs, weight_format)
+        block_multiple = PANEL * team.threads if feeds_back else PANEL  # a task of that rounding is a panel
         for index, seen in enumerate(statistics or self.new_statistics()):
             matrices = [index] if self.own_inputs else range(self.matrices)
             quantiser.prepare(seen.profile(partial(self._column_squares, checkpoint, matrices), feeds_back))
             for matrix in matrices:
-                biases = [checkpoint.floats(f"{layer}.bias") for layer in self._layers(matrix) if self.has_bias]
-                bias = np.concatenate([padded(part, multiple) for part in biases]) if biases else None
-                quantiser.fill(
-                    matrix, self._blocks(checkpoint, matrix, PANEL * team.threads if feeds_back else PANEL), bias
-                )
+                blocks = self._blocks(checkpoint, matrix, block_multiple)
+                quantiser.fill(matrix, blocks, self._bias(checkpoint, matrix, multiple))
         return quantiser.tensors(self.own_inputs)
 
     def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team) -> None:
@@ -127,6 +137,17 @@ class ProjectionRecipe:
 
     def _layers(self, matrix: int) -> dict[str, int]:
         return {layer.format(matrix): rows for layer, rows in self.layers.items()}
+
+    def _is_worth_feedback(self, outputs: int, weight_format: WeightFormat) -> bool:
+        """int8 gains least by it, so it also goes without in projections that narrow their input."""
+        if weight_format == INT8 and outputs < self.inputs:
+            return False
+        return self.inputs <= weight_format.widest_feedback
+
+    def _bias(self, checkpoint: Checkpoint, matrix: int, multiple: int) -> NDArray[np.float32] | None:
+        if not self.has_bias:
+            return None
+        return np.concatenate([padded(checkpoint.floats(f"{layer}.bias"), multiple) for layer in self._layers(matrix)])
 
     def _column_squares(self, checkpoint: Checkpoint, matrices: Sequence[int]) -> NDArray[np.float64]:
         """Each fused layer counts the same: values have far smaller weights than queries, and matter no less."""

@@ -4,10 +4,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.kernels.program.team import Team
 from npu_forward.log import logger
 from npu_forward.machine import usable_cores
-from npu_forward.packs.format.manifest import Source
+from npu_forward.packs.format.manifest import Source, format_version_for
 from npu_forward.packs.format.provenance import write_provenance
 from npu_forward.packs.format.writer import writing
 from npu_forward.packs.readers.checkpoint import Checkpoint
@@ -30,7 +31,7 @@ def _read(path: Path) -> Checkpoint:
 
 
 def write_pack(
-    path: Path, source: Source, content: str, weights: str, text: CalibrationText, folder: Path, replaces: bool
+    path: Path, source: Source, content: str, weights: WeightType, text: CalibrationText, folder: Path, replaces: bool
 ) -> None:
     """`folder` must be locked. `content` is the digest of the checkpoint's files."""
     checkpoint = _read(path)
@@ -39,6 +40,7 @@ def write_pack(
         for name, file_text in checkpoint.texts.items():
             writer.add_text(name, file_text)
         writer.finish(
+            format_version=format_version_for(weights),
             source=source,
             weights=weights,
             calibration=calibration,

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from npu_forward.errors import InputError, ModelError
+from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.log import logger
 from npu_forward.packs.format.manifest import BUILT_IN, Source, is_pack, read_manifest
 from npu_forward.packs.format.pack import Pack
@@ -55,7 +56,7 @@ def _refuse_occupied(folder: Path) -> None:
 
 
 def import_model(
-    model: Model, weights: str = "int8", output: Path | None = None, calibration: Path | None = None
+    model: Model, weights: WeightType = "int8", output: Path | None = None, calibration: Path | None = None
 ) -> Path:
     """Import the newest revision into `output`, or into the store unless a sound pack of it is there."""
     # None of this is needed to open a pack, which has to be quick.
@@ -86,7 +87,7 @@ def _warn_if_calibration_is_replaced(folder: Path, text: str) -> None:
             logger().warning("the pack that this replaces was calibrated on a text of yours; --calibration gives one")
 
 
-def open_pack(model: Model, weights: str = "int8") -> Pack:
+def open_pack(model: Model, weights: WeightType = "int8") -> Pack:
     """A pack as it is. Anything else is imported on first use, and again when its content has changed."""
     store = Store(read_settings().home)
     for folder in (user_path(model), store.folder / model):
@@ -105,7 +106,7 @@ def open_pack(model: Model, weights: str = "int8") -> Pack:
     return Pack(folder)
 
 
-def _bring_up_to_date(folder: Path, model: Model, weights: str) -> None:
+def _bring_up_to_date(folder: Path, model: Model, weights: WeightType) -> None:
     """A pack does not keep the user's calibration text, so only the user can import such a pack again."""
     from npu_forward.runtime.importing.conversion import check_config
 

@@ -46,12 +46,13 @@ class Wiring:
     def wire(self, projection: Projection, groups: RowGroups) -> Wired:
         weights = projection.weights
         codes = self.buffer(weights.role, weights.inputs, np.int8)
-        floats = row_scales = self.buffer(weights.role, 1, np.float32)
+        row_scales = self.buffer(weights.role, 1, np.float32)
         sums = self.buffer(weights.role, weights.outputs, np.int32)
+        floats = row_scales  # any array of floats will do where none are written
         if self._shows_floats:
             floats = self.shown[weights.name] = zeros((self._max_rows, weights.inputs), np.float32)
         return Wired(
-            Input(projection.rotation, codes, row_scales, floats, self._shows_floats),
+            Input(projection.rotation, codes, row_scales, floats, self._shows_floats, weights.format.activation_limit),
             Launch(weights, codes, sums, groups),
             Output(sums, row_scales, projection.scales, projection.bias, weights.outputs),
         )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 
 from npu_forward.errors import InputError, LaunchError
+from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.log import logger
 from npu_forward.paths import user_path
 from npu_forward.runtime.options import DeviceOptions
@@ -30,7 +31,7 @@ def kernels(
     python: str | None = None,
     output: Annotated[Path | None, Parameter(alias="-o")] = None,
     narrow_design: Path | None = None,
-    weights: Literal["int8", "int4"] = "int8",
+    weights: WeightType = "int8",
     log_format: LogFormat = "text",
 ) -> None:
     """Build the NPU kernel families for a model, and print their folder.

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from npu_forward.errors import ModelError
+from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.settings import read_settings
 from npu_forward.tools.command import LogFormat
 
@@ -27,7 +28,7 @@ def import_(
     /,
     *,
     output: Annotated[Path | None, Parameter(alias="-o")] = None,
-    weights: Literal["int8", "int4"] = "int8",
+    weights: WeightType = "int8",
     calibration: Path | None = None,
     log_format: LogFormat = "text",
 ) -> None:
@@ -40,7 +41,7 @@ def import_(
     output
         A new or empty folder for the pack. Default: the store.
     weights
-        int4 is about half the size and decodes faster; it is less accurate, and takes longer to import.
+        Fewer bits make a pack smaller, faster and less accurate. int4 takes longest to import.
     calibration
         A UTF-8 text like those that the model will meet. Default: built-in prose, code and chats.
     """

@@ -22,7 +22,7 @@ class DecoderProgram:
     """
 
     def __init__(self, pack: Pack, decoder: DecoderConfig, mixers: Mapping[int, Mixer], wiring: Wiring) -> None:
-        self._embedding = pack.tensor("embedding", (decoder.vocab_size, decoder.hidden_size))
+        self._embedding = pack.embedding("embedding", decoder.vocab_size, decoder.hidden_size)
         self._parts = parts = Parts(pack, decoder, wiring)
         self._wanted = RowSet()
         layers = Layers(parts, mixers)
@@ -57,7 +57,7 @@ class DecoderProgram:
             tokens += chunk.tokens
             positions += range(chunk.cache.position, chunk.cache.position + len(chunk.tokens))
         parts, rows = self._parts, len(tokens)
-        parts.hidden[:rows, : self._embedding.shape[1]] = self._embedding.take(tokens, axis=0)
+        parts.hidden[:rows, : parts.decoder.hidden_size] = self._embedding.rows(tokens)
         parts.positions[:rows] = positions
         parts.rows.set(rows)
         self._wanted.set(sum(chunk.wanted for chunk in chunks))

@@ -73,15 +73,15 @@ def test_a_text_that_cannot_be_used_is_refused(checkpoint, tmp_path, content, me
 
 def test_a_long_text_is_sampled_from_end_to_end(checkpoint):
     text = CalibrationText("long", "".join(letter * 200_000 for letter in "abcd"), [])
-    passages = passages_of(text, read_folder(checkpoint()), DECODER, "int8")
-    assert len(passages) <= 64 and {len(passage) for passage in passages} == {PASSAGE}
+    passages = passages_of(text, read_folder(checkpoint()), DECODER, 24)
+    assert len(passages) <= 24 and {len(passage) for passage in passages} == {PASSAGE}
     assert len({token for passage in passages for token in passage}) == 4
 
 
 def test_a_template_s_date_or_its_faults_do_not_reach_the_pack(checkpoint, tmp_path):
     dated = read_folder(tiny.write_checkpoint(tmp_path, template="{{ strftime_now('%f') }}"))
     text = CalibrationText("chats", "text " * 50, [[{"role": "user", "content": "?"}]])
-    assert passages_of(text, dated, DECODER, "int8") == passages_of(text, dated, DECODER, "int8")
+    assert passages_of(text, dated, DECODER, 24) == passages_of(text, dated, DECODER, 24)
     edit_json(tmp_path / "tokenizer_config.json", chat_template="{% broken")
     assert error_from_recording(logits_of(tmp_path), "llama") < tiny.TOLERANCE
 

@@ -18,13 +18,13 @@ ROUTES = [
     {"backend": "emulate", "split": "0", "threads": 1},
     {"backend": "emulate", "split": "1"},
 ]
-EVERYDAY = [("llama", "int8"), ("gemma3_text", "int8"), ("qwen3_moe", "int8"), ("gpt_oss", "int4")]
+EVERYDAY = [("llama", "int8"), ("gemma3_text", "int8"), ("qwen3_moe", "int6"), ("gpt_oss", "int4")]
 MODELS = [
     pytest.param(
         {"family": family, "weights": weights}, marks=() if (family, weights) in EVERYDAY else pytest.mark.slow
     )
     for family in tiny.CONFIGS
-    for weights in ("int8", "int4")
+    for weights in ("int8", "int6", "int5", "int4")
 ]
 
 

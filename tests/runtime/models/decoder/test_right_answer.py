@@ -1,5 +1,7 @@
 """Logits against those that transformers gave in float32."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -21,6 +23,13 @@ def test_int4_logits_stay_near_transformers(load, family):
     engine = load(family, weights="int4")
     assert "layers.0.attn_qkv.levels" in engine.pack.tensors
     assert error_from_recording(engine.logits(tiny.PROMPT), family) < INT4_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_every_further_bit_brings_the_logits_nearer(load, family):
+    engines = [load(family, weights=weights) for weights in ("int4", "int5", "int6", "int8")]
+    errors = [error_from_recording(engine.logits(tiny.PROMPT), family) for engine in engines]
+    assert all(narrower > 1.3 * wider for narrower, wider in itertools.pairwise(errors))
 
 
 def neutralise(ending, value):

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
+from npu_forward.kernels.launch.formats import FORMATS, INT8, WeightFormat, WeightType
 from npu_forward.kernels.launch.weights import PANEL
 from npu_forward.kernels.program.buffers import padded
 from npu_forward.kernels.program.steps import Program
@@ -100,16 +101,17 @@ def _add_by_expert(statistics: list[InputStatistics], floats: NDArray[np.float32
 
 
 def convert(
-    checkpoint: Checkpoint, writer: PackWriter, team: Team, weights: str, text: CalibrationText
+    checkpoint: Checkpoint, writer: PackWriter, team: Team, weights: WeightType, text: CalibrationText
 ) -> Calibration | None:
     decoder = describe(checkpoint.config)
-    passages = passages_of(text, checkpoint, decoder, weights)
+    weight_format = FORMATS[weights]
+    passages = passages_of(text, checkpoint, decoder, weight_format.calibration_passages)
     if not passages:
         logger().warning(
             "the model has no tokenizer.json, so its pack is not calibrated and takes only token ids;"
             " transformers' save_pretrained writes one"
         )
-    _write_tensors(checkpoint, decoder, writer, team, passages, four_bits=weights == "int4")
+    _write_tensors(checkpoint, decoder, writer, team, passages, weight_format)
     return Calibration(text=text.name, tokens=sum(map(len, passages))) if passages else None
 
 
@@ -119,21 +121,23 @@ def _write_tensors(
     writer: PackWriter,
     team: Team,
     passages: list[list[int]],
-    four_bits: bool,
+    weight_format: WeightFormat,
 ) -> None:
-    """The head stays int8 either way: it is a small part of a large model, and the most sensitive of a small one."""
     if sum(name.endswith(("lm_head.weight", "embed_tokens.weight")) for name in checkpoint.names) == 2:
         decoder = decoder.model_copy(update={"tie_word_embeddings": False})  # a fine-tune may have parted them
     checkpoint = layouts.plain(checkpoint, decoder)
     check_tensors(checkpoint, recipes.everything(decoder), recipes.IGNORED)
-    recipes.embedding(decoder).write(checkpoint, writer, team)
+    if weight_format == INT8:
+        recipes.embedding(decoder).write(checkpoint, writer, team)
+    else:
+        recipes.embedding(decoder).write_int8(checkpoint, writer)
     recipes.final_norm(decoder).write(checkpoint, writer, team)
     reader = _Reader(checkpoint, decoder, team, passages)
     for index in track(range(decoder.num_hidden_layers), "importing"):
         seen = reader.observe(index)
         for part in recipes.layer(decoder, index):
             if isinstance(part, ProjectionRecipe):
-                writer.add_tensors(part.tensors(checkpoint, team, seen[part.name], four_bits))
+                writer.add_tensors(part.tensors(checkpoint, team, seen[part.name], weight_format))
             else:
                 part.write(checkpoint, writer, team)
-    writer.add_tensors(recipes.head(decoder).tensors(checkpoint, team, seen["head"]))
+    writer.add_tensors(recipes.head(decoder).tensors(checkpoint, team, seen["head"], FORMATS[weight_format.head]))

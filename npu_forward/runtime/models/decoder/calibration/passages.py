@@ -13,8 +13,7 @@ from npu_forward.runtime.text.template import ChatTemplate
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 PASSAGE = 256  # tokens. Each passage is a sequence of its own, and one pass.
-_MOST_PASSAGES = {"int8": 24, "int4": 64}  # int4 gains more from a long text, and may take longer
-_TOKENS_PER_CHANNEL = 24  # is plenty, so a narrow model reads less
+_TOKENS_PER_CHANNEL = 24  # more than this adds little, so a narrow model reads less
 _EXCERPT = 16 * PASSAGE  # characters
 _FEWEST_TOKENS = PASSAGE // 2
 
@@ -25,7 +24,7 @@ def _evenly[Item](items: list[Item], most: int) -> list[Item]:
 
 
 def passages_of(
-    source: CalibrationText, checkpoint: Checkpoint, decoder: DecoderConfig, weights: str
+    source: CalibrationText, checkpoint: Checkpoint, decoder: DecoderConfig, most_passages: int
 ) -> list[list[int]]:
     """Spread over the whole text. There are none if the model has no tokenizer."""
     if TOKENIZER not in checkpoint.texts:
@@ -33,7 +32,7 @@ def passages_of(
             raise InputError(f"the model has no {TOKENIZER}, so it cannot read a calibration text")
         return []
     tokenizer = Tokenizer(TextAssets(checkpoint.texts[TOKENIZER]))
-    most = min(_MOST_PASSAGES[weights], math.ceil(decoder.hidden_size * _TOKENS_PER_CHANNEL / PASSAGE))
+    most = min(most_passages, math.ceil(decoder.hidden_size * _TOKENS_PER_CHANNEL / PASSAGE))
     starts = _evenly(list(range(0, len(source.text), _EXCERPT)), most)
     ids = tokenizer.encode_bare("".join(source.text[start : start + _EXCERPT] for start in starts))
     if source.name != BUILT_IN and len(ids) < _FEWEST_TOKENS:

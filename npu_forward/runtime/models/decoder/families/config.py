@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from npu_forward.kernels.attention.pages import MAX_GROUP, MAX_HEAD_SIZE
-from npu_forward.kernels.launch.weights import MAX_INPUTS
+from npu_forward.kernels.launch.formats import MAX_INPUTS
 from npu_forward.runtime.models.decoder.families.rope import Rope
 from npu_forward.runtime.options import MOST_TOKENS
 
