@@ -1,31 +1,41 @@
-"""Mean KL divergence from float32, and weight bytes read per token, beside llama.cpp on the same token ids."""
+"""Mean KL divergence from float32, and weight bytes read per token, beside the peers on the same token ids."""
 
 import argparse
 import hashlib
 import json
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.contestants import MODELS, OPENVINO_SETTINGS
 from benchmarks.peers import Peers
-from benchmarks.speed import MODELS
 from npu_forward import Engine
 from npu_forward.packs.readers.sources import source_of
 from npu_forward.runtime.evaluation import divergence
+from npu_forward.runtime.importing.importer import open_pack
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WINDOW = 512
-PEER_TYPES = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}  # the first is the one to halve
+PEER_TYPES = {"int8": "Q8_0", "int6": "Q6_K", "int5": "Q4_K_M", "int4": "Q4_0"}
 
 
-def token_windows(engine, texts, count):
+class Accuracy(NamedTuple):
+    mean_kl: float
+    bytes_per_token: float
+
+    def cells(self):
+        return [f"{self.mean_kl:.3g}", f"{self.bytes_per_token / 1e6:,.0f}"]
+
+
+def token_windows(model, texts, count):
     """From the middles of `count` equal parts of each text."""
     windows = []
     for path in texts:
-        ids = Tokenizer(TextAssets.of(engine.pack)).encode(path.read_text("utf-8"))
+        ids = Tokenizer(TextAssets.of(open_pack(model))).encode(path.read_text("utf-8"))
         if len(ids) < count * WINDOW:
             raise SystemExit(f"{path} has {len(ids)} tokens, and {count * WINDOW} are needed")
         starts = (len(ids) * (2 * part + 1) // (2 * count) - WINDOW // 2 for part in range(count))
@@ -33,30 +43,63 @@ def token_windows(engine, texts, count):
     return np.array(windows)
 
 
-def peer_results(peers, model, ids):
-    """The folder with transformers' and llama.cpp's logits for these ids, which are kept for the next run."""
-    folder = peers.folder / f"{Path(model).name}.{hashlib.sha256(ids.tobytes()).hexdigest()[:8]}.logits"
-    folder.mkdir(exist_ok=True)
-    np.save(folder / "ids.npy", ids)
-    files = [f"{kind}={peers.gguf(model, kind.lower())}" for kinds in PEER_TYPES.values() for kind in kinds]
-    worker = Path(__file__).with_name("accuracy_peers.py")
-    subprocess.run([peers.llama_cpp, worker, source_of(model).fetch()[0], folder, *files], check=True)
-    return folder
-
-
-def mean_kl(reference, logits):
-    pairs = zip(reference, logits, strict=True)
-    return np.mean([divergence(*rows) for windows in pairs for rows in zip(*windows, strict=True)])
-
-
 def bytes_per_token(engine):
     """Every tensor but the embedding, and of the experts' only the chosen share."""
     decoder = engine.batcher.forward.decoder
-    active = decoder.num_experts_per_tok / max(decoder.num_experts, 1)
-    tensors = {name: tensor for name, tensor in engine.pack.tensors.items() if name != "embedding"}
-    return sum(
-        tensor.nbytes * (active if ".experts_" in name and tensor.ndim > 1 else 1) for name, tensor in tensors.items()
-    )
+    chosen_share = decoder.num_experts_per_tok / max(decoder.num_experts, 1)
+    total = 0
+    for name, tensor in engine.pack.tensors.items():
+        if ".experts_" in name and tensor.ndim > 1:
+            total += tensor.nbytes * chosen_share
+        elif not name.startswith("embedding"):
+            total += tensor.nbytes
+    return total
+
+
+class Judge:
+    """Compares runtimes with transformers in float32. The peers' logits are kept for the next run."""
+
+    def __init__(self, peers, model, texts, windows):
+        self._peers, self._model = peers, model
+        self._ids = token_windows(model, texts, windows)
+        digest = hashlib.sha256(self._ids.tobytes()).hexdigest()[:8]
+        self._folder = peers.folder / f"{Path(model).name}.{digest}.logits"
+        self._folder.mkdir(exist_ok=True)
+        np.save(self._folder / "ids.npy", self._ids)
+        self._reference, _ = self._peer_result(peers.llama_cpp, "transformers", source_of(model).fetch()[0], "float32")
+
+    def ours(self, weights):
+        with Engine.load(self._model, backend="cpu", weights=weights) as engine:
+            return Accuracy(self._mean_kl(map(engine.logits, self._ids)), bytes_per_token(engine))
+
+    def llama_cpp(self, kind):
+        path = self._peers.gguf(self._model, kind.lower())
+        logits, size = self._peer_result(self._peers.llama_cpp, "llama.cpp", path, kind)
+        return Accuracy(self._mean_kl(logits), size)
+
+    def openvino(self, weights):
+        """With the more accurate of its settings."""
+        path, results = self._peers.openvino_model(self._model, weights), []
+        for index, properties in enumerate(OPENVINO_SETTINGS.values()):
+            name = f"openvino-{weights}-{index}"
+            logits, size = self._peer_result(self._peers.openvino, "openvino", path, name, json.dumps(properties))
+            results.append(Accuracy(self._mean_kl(logits), size))
+        return min(results)
+
+    def _peer_result(self, python, runtime, path, name, *properties):
+        """The logits, and the bytes that a token reads."""
+        stem = self._folder / name
+        if not stem.with_suffix(".json").exists():
+            worker = Path(__file__).with_name("accuracy_peers.py")
+            subprocess.run([python, worker, runtime, path, stem, *properties], check=True)
+        size = json.loads(stem.with_suffix(".json").read_text())["bytes_per_token"]
+        return np.load(stem.with_suffix(".npy"), mmap_mode="r"), size
+
+    def _mean_kl(self, logits):
+        divergences = []
+        for reference_window, window in zip(self._reference, logits, strict=True):
+            divergences += map(divergence, reference_window, window)
+        return float(np.mean(divergences))
 
 
 def main():
@@ -70,18 +113,12 @@ def main():
     print("| Model | Weights | Mean KL | MB per token | llama.cpp | Mean KL | MB per token | Ours over theirs |")
     print("|---|---|--:|--:|---|--:|--:|--:|")
     for model in given.models:
+        judge = Judge(Peers(), model, given.texts, given.windows)
         for weights in given.weights:
-            with Engine.load(model, backend="cpu", weights=weights) as engine:
-                ids = token_windows(engine, given.texts, given.windows)
-                folder = peer_results(Peers(), model, ids)
-                reference = np.load(folder / "float32.npy", mmap_mode="r")
-                ours, size = mean_kl(reference, map(engine.logits, ids)), bytes_per_token(engine)
-            for kind in PEER_TYPES[weights]:
-                theirs = mean_kl(reference, np.load(folder / f"{kind}.npy", mmap_mode="r"))
-                their_size = json.loads((folder / f"{kind}.json").read_text())["bytes_per_token"]
-                cells = [Path(model).name, weights, f"{ours:.3g}", f"{size / 1e6:,.0f}"]
-                cells += [kind, f"{theirs:.3g}", f"{their_size / 1e6:,.0f}", f"{ours / theirs:.2f}"]
-                print(f"| {' | '.join(cells)} |", flush=True)
+            kind = PEER_TYPES[weights]
+            ours, theirs = judge.ours(weights), judge.llama_cpp(kind)
+            cells = [Path(model).name, weights, *ours.cells(), kind, *theirs.cells()]
+            print(f"| {' | '.join(cells)} | {ours.mean_kl / theirs.mean_kl:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

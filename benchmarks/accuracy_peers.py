@@ -1,14 +1,9 @@
-"""The other side of accuracy.py: transformers' float32 logits and llama.cpp's, for the same token ids.
-
-Runs in the peers' environment. Whatever FOLDER already holds is not computed again.
-"""
+"""The other side of accuracy.py: one peer's logits for the same token ids. Runs in that peer's environment."""
 
 import argparse
 import json
 from pathlib import Path
 
-import gguf
-import llama_cpp
 import numpy as np
 
 
@@ -22,6 +17,8 @@ def float32_logits(model, ids):
 
 
 def llama_cpp_logits(path, ids):
+    import llama_cpp
+
     length = ids.shape[1]
     model = llama_cpp.Llama(str(path), n_ctx=length, n_batch=length, logits_all=True, verbose=False)
     logits = []
@@ -32,8 +29,22 @@ def llama_cpp_logits(path, ids):
     return np.stack(logits)
 
 
-def bytes_per_token(path):
+def openvino_logits(path, ids, properties):
+    import openvino
+
+    request = openvino.Core().compile_model(path / "openvino_model.xml", "CPU", properties).create_infer_request()
+    logits = []
+    for row in ids[:, None]:
+        request.reset_state()
+        inputs = {"input_ids": row, "attention_mask": np.ones_like(row), "position_ids": np.arange(row.size)[None]}
+        logits.append(request.infer(inputs | {"beam_idx": np.zeros(1, np.int32)})["logits"][0])
+    return np.stack(logits)
+
+
+def gguf_bytes_per_token(path):
     """Every weight that decoding one token reads, without the embedding lookup and the idle experts."""
+    import gguf
+
     reader = gguf.GGUFReader(path)
     experts = {key.rpartition(".")[2]: field for key, field in reader.fields.items() if "expert" in key}
     active = experts["expert_used_count"].contents() / experts["expert_count"].contents() if experts else 1
@@ -45,17 +56,21 @@ def bytes_per_token(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("folder", type=Path, help="holds ids.npy, and receives the logits")
-    parser.add_argument("files", nargs="+", help="each as TYPE=FILE.gguf")
+    parser.add_argument("runtime", choices=["transformers", "llama.cpp", "openvino"])
+    parser.add_argument("model", type=Path)
+    parser.add_argument("stem", type=Path, help="of the .npy and .json files to write, in a folder that has ids.npy")
+    parser.add_argument("properties", type=json.loads, nargs="?", help="OpenVINO's")
     given = parser.parse_args()
-    ids = np.load(given.folder / "ids.npy")
-    if not (given.folder / "float32.npy").exists():
-        np.save(given.folder / "float32.npy", float32_logits(given.model, ids))
-    for kind, path in (file.split("=", 1) for file in given.files):
-        if not (given.folder / f"{kind}.json").exists():
-            np.save(given.folder / f"{kind}.npy", llama_cpp_logits(path, ids))
-            (given.folder / f"{kind}.json").write_text(json.dumps({"bytes_per_token": bytes_per_token(path)}))
+    ids = np.load(given.stem.with_name("ids.npy"))
+    if given.runtime == "transformers":
+        logits, size = float32_logits(given.model, ids), None
+    elif given.runtime == "llama.cpp":
+        logits, size = llama_cpp_logits(given.model, ids), gguf_bytes_per_token(given.model)
+    else:  # its whole file, which is what a token reads where the embedding is also the head
+        logits = openvino_logits(given.model, ids, given.properties)
+        size = (given.model / "openvino_model.bin").stat().st_size
+    np.save(given.stem.with_suffix(".npy"), logits)
+    given.stem.with_suffix(".json").write_text(json.dumps({"bytes_per_token": size}))
 
 
 if __name__ == "__main__":

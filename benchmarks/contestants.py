@@ -7,8 +7,9 @@ from typing import Any, Self
 from benchmarks.peers import Peers
 from benchmarks.process import WorkerProcess
 
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 OURS, LLAMA_CPP, OPENVINO = "npu-forward", "llama.cpp", "OpenVINO GenAI"
-_OPENVINO_SETTINGS = {
+OPENVINO_SETTINGS = {
     "defaults": {},
     "f32, groups of 64": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 64},
 }
@@ -56,9 +57,8 @@ def llama_cpp(peers: Peers, model: str, threads: int, kind: str = "q8_0", **sett
 def openvino(peers: Peers, model: str, threads: int, weights: str = "int8", **settings: Any) -> list[Contestant]:
     """`settings` may have draft (an exported model) and draft_tokens."""
     settings["model"], python = peers.openvino_model(model, weights), peers.openvino
-    return [
-        Contestant(
-            OPENVINO, name, python, "genai", settings | {"properties": {"INFERENCE_NUM_THREADS": threads} | more}
-        )
-        for name, more in _OPENVINO_SETTINGS.items()
-    ]
+    field = []
+    for name, properties in OPENVINO_SETTINGS.items():
+        with_threads = properties | {"INFERENCE_NUM_THREADS": threads}
+        field.append(Contestant(OPENVINO, name, python, "genai", settings | {"properties": with_threads}))
+    return field

@@ -15,7 +15,8 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.speed import MODELS
+from benchmarks.contestants import MODELS
+from npu_forward.kernels.launch.formats import FORMATS
 from npu_forward.packs.format.manifest import read_manifest
 from npu_forward.packs.readers.sources import source_of
 from npu_forward.runtime.models.decoder.families import describe, recipes
@@ -67,7 +68,7 @@ def measure(tool, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help=f"a model that is already downloaded, or {RANDOM_7B}")
-    parser.add_argument("--weights", choices=["int8", "int4"], default="int8")
+    parser.add_argument("--weights", choices=["auto", *FORMATS], default="auto")
     parser.add_argument("--keep", type=Path, help="a folder to leave the pack in")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

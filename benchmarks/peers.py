@@ -1,6 +1,7 @@
 """Installs llama.cpp and OpenVINO GenAI, each in an environment of its own, and converts models for them.
 
-Everything is kept in one folder and made on first use. Compiling llama.cpp takes about seven minutes.
+Everything is kept in one folder and made on first use. Compiling llama.cpp takes about seven minutes. Under
+Python 3.15 or later, the environments are made with the `python3.14` on the PATH.
 """
 
 import os
@@ -21,6 +22,11 @@ sys.exit(llama_cpp.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode
 """
 
 
+# OpenVINO GenAI has no build for later ones, and its exporter fails with torch 2.16.
+_PYTHON = sys.executable if sys.version_info < (3, 15) else "python3.14"
+_TORCH = "torch==2.13.0"
+
+
 def default_folder() -> Path:
     return Path(os.environ.get("NPU_FORWARD_PEERS") or read_settings().home / "peers")
 
@@ -39,7 +45,7 @@ class Peers:
         home = self.folder / f"{name}-environment"
         python, ready = home / "bin" / "python", home / "ready"
         if not ready.exists():
-            _run(sys.executable, "-m", "venv", home)
+            _run(_PYTHON, "-m", "venv", home)
             _run(python, "-m", "pip", "install", "--quiet", *packages, **variables)
             if without:
                 _run(python, "-m", "pip", "uninstall", "--quiet", "--yes", without)
@@ -49,12 +55,12 @@ class Peers:
     @property
     def llama_cpp(self) -> Path:
         """Has torch and transformers too, which its converter needs."""
-        packages = ("llama-cpp-python", "scikit-build-core", "torch==2.13.0", "transformers", "sentencepiece")
+        packages = ("llama-cpp-python", "scikit-build-core", _TORCH, "transformers", "sentencepiece")
         return self.environment("llama.cpp", *packages, CMAKE_ARGS="-DGGML_NATIVE=ON")
 
     @property
     def openvino(self) -> Path:
-        packages = ("openvino-genai", "optimum-intel[openvino]", "torch==2.13.0")
+        packages = ("openvino-genai", "optimum-intel[openvino]", _TORCH)
         python = self.environment("openvino", *packages, without="torchvision")  # it breaks beside a CPU-only torch
         _run(python.with_name("opt_in_out"), "--opt_out")
         return python

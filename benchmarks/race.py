@@ -1,6 +1,7 @@
-"""Gives contestants the same work in turn, and keeps each runtime's best rate."""
+"""Gives contestants the same work in turn, in rounds so short that the machine changes little within one."""
 
 import itertools
+import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ class Cell:
     prompt_tokens: int
     new_tokens: int = 1  # 1 measures prefill, more measures decode
     streams: int = 1
-    repeats: int = 1  # in each round
+    repeats: int = 1  # short work gets this many times the rounds
 
 
 def excerpts(model: str, text: Path) -> Callable[[int], list[int]]:
@@ -38,24 +39,27 @@ def excerpts(model: str, text: Path) -> Callable[[int], list[int]]:
     return cut
 
 
-def race(
-    contestants: Sequence[Contestant], cell: Cell, cut: Callable[[int], list[int]], rounds: int
-) -> dict[str, float]:
-    """Tokens per second for each runtime: the best of its settings and of the rounds."""
-    rates, seconds = [0.0] * len(contestants), [0.0] * len(contestants)
-    for _ in range(rounds):
-        best_peer = max(
-            (rate for rate, each in zip(rates, contestants, strict=True) if each.runtime != OURS), default=0
-        )
-        prompts = [[cut(cell.prompt_tokens) for _ in range(cell.streams)] for _ in range(cell.repeats)]
-        for index, contestant in enumerate(contestants):
-            if seconds[index] > _LONG_SECONDS and rates[index] < _HOPELESS * best_peer:
-                continue
-            for batch in prompts:
-                timing = contestant.generate(batch, cell.new_tokens)
-                rate = timing.decode_rate if cell.new_tokens > 1 else cell.prompt_tokens / timing.first
-                rates[index], seconds[index] = max(rates[index], rate), timing.total
-    best: dict[str, float] = {}
-    for contestant, rate in zip(contestants, rates, strict=True):
-        best[contestant.runtime] = max(best.get(contestant.runtime, 0), rate)
-    return best
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float, float]:
+    """The median, the least and the most of the ratios within a round, where both met the machine in one state."""
+    ratios = [mine / other for mine, other in zip(ours, theirs, strict=False)]  # a hopeless peer has fewer rounds
+    return statistics.median(ratios), min(ratios), max(ratios)
+
+
+def race(field: Sequence[Contestant], cell: Cell, cut: Callable[[int], list[int]], rounds: int) -> list[list[float]]:
+    """Each contestant's tokens per second in each round. In a round, all get the same new prompts in turn."""
+    rates: list[list[float]] = [[] for _ in field]
+    running = list(range(len(field)))
+    for _ in range(rounds * cell.repeats):
+        prompts = [cut(cell.prompt_tokens) for _ in range(cell.streams)]
+        seconds = {}
+        for index in running:
+            timing = field[index].generate(prompts, cell.new_tokens)
+            rates[index].append(timing.decode_rate if cell.new_tokens > 1 else cell.prompt_tokens / timing.first)
+            seconds[index] = timing.total
+        peers = [index for index in running if field[index].runtime != OURS]
+        best_peer = max((max(rates[index]) for index in peers), default=0)
+        for index in peers:
+            if seconds[index] > _LONG_SECONDS and max(rates[index]) < _HOPELESS * best_peer:
+                running.remove(index)
+        running.reverse()  # so that nobody always goes first
+    return rates
