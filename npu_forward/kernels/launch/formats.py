@@ -52,8 +52,13 @@ INT8 = WeightFormat()
 FORMATS: dict[WeightType, WeightFormat] = {  # the widest first
     "int8": INT8,
     "int6": WeightFormat(_INT6_LEVELS, activation_limit=87, deviation=11.52, widest_feedback=4096),
-    "int5": WeightFormat(_INT5_LEVELS, activation_limit=103, deviation=7.38, widest_feedback=4096),
+    "int5": WeightFormat(_INT5_LEVELS, activation_limit=103, deviation=7.38, widest_feedback=4096, head="int6"),
     "int4": WeightFormat(
-        _INT4_LEVELS, activation_limit=97, deviation=10.89, widest_feedback=MAX_INPUTS, calibration_passages=64
+        _INT4_LEVELS,
+        activation_limit=97,
+        deviation=10.89,
+        widest_feedback=MAX_INPUTS,
+        calibration_passages=64,
+        head="int6",
     ),
 }
