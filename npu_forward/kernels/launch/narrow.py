@@ -10,9 +10,10 @@ import numpy as np
 
 from npu_forward.kernels.launch.blocks import add_row_terms, integer_sum, integer_zeros, widen_block
 from npu_forward.kernels.launch.patterns import BLOCK, BLOCK_GROUPS, Scheme, plain_pattern, weight_offset
-from npu_forward.kernels.launch.tasks import Band, band_of, divide_up, pieces_of
+from npu_forward.kernels.launch.tasks import Band, band_of, pieces_of
 from npu_forward.kernels.launch.tiles import Operands, multiply_tile
 from npu_forward.kernels.launch.weights import GROUP, PANEL, STRIPE, Weights, stripe_count
+from npu_forward.kernels.program.buffers import ceil_div
 from npu_forward.kernels.program.compiler import Constant, Pointer, compiled, inlined
 from npu_forward.kernels.vector.dots import HAS_WIDE_REGISTERS, TABLE_ENTRIES
 from npu_forward.kernels.vector.memory import load_wide, pointer_to
@@ -116,7 +117,7 @@ def _multiply_packed(launch: Arguments, band: Band, row_terms: Pointer) -> None:
     """One tile takes all the rows. The panel's tiles share the fetching of the next slab."""
     blocks, zeros = launch.inputs // BLOCK, integer_zeros(_TILE_COLUMNS)
     pace = launch.block_bytes // _COLUMN_TILES
-    for turn in range(divide_up(blocks, _PACKED_SLAB) * _COLUMN_TILES):  # as two loops, LLVM would copy the tiles
+    for turn in range(ceil_div(blocks, _PACKED_SLAB) * _COLUMN_TILES):  # as two loops, LLVM would copy the tiles
         slab, tile = divmod(turn, _COLUMN_TILES)
         first_block, column = slab * _PACKED_SLAB, tile * _TILE_COLUMNS
         depth = min(_PACKED_SLAB, blocks - first_block)
@@ -153,10 +154,10 @@ def _widen(launch: Arguments, codes: Pointer, blocks: int, widened: Pointer) -> 
 @inlined
 def _multiply_widened(launch: Arguments, band: Band, panel: int, row_terms: Pointer, widened: Pointer) -> None:
     """All tiles of the panel share the fetching of the next slab."""
-    blocks, row_tiles = launch.inputs // BLOCK, divide_up(band.rows, _TILE_ROWS)
-    slab = divide_up(blocks, divide_up(blocks, _WIDENED_SLAB))
+    blocks, row_tiles = launch.inputs // BLOCK, ceil_div(band.rows, _TILE_ROWS)
+    slab = ceil_div(blocks, ceil_div(blocks, _WIDENED_SLAB))
     height, taller = divmod(band.rows, row_tiles)  # the first `taller` tiles have one row more
-    pace = divide_up(launch.block_bytes, row_tiles * _COLUMN_TILES)
+    pace = ceil_div(launch.block_bytes, row_tiles * _COLUMN_TILES)
     for first_block in range(0, blocks, slab):
         depth = min(slab, blocks - first_block)
         codes = _codes_of(launch, band.matrix, panel) + first_block * launch.block_bytes

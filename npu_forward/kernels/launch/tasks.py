@@ -46,11 +46,6 @@ class Band(NamedTuple):
 
 
 @compiled
-def divide_up(size: int, part: int) -> int:
-    return (size + part - 1) // part
-
-
-@compiled
 def pieces_of(task: int, groups: Pointer, panels: int, rows_for_bands: int) -> tuple[_Group, int, int]:
     """A task's group, and the first and the end of its pieces. With one band, every second task has none."""
     index, task = divmod(task, TASKS_PER_PANEL * panels)

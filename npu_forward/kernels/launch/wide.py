@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from npu_forward.kernels.launch.tasks import Band, band_of, divide_up, pieces_of
+from npu_forward.kernels.launch.tasks import Band, band_of, pieces_of
 from npu_forward.kernels.launch.weights import GROUP, PANEL, STRIPE
+from npu_forward.kernels.program.buffers import ceil_div
 from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.dots import BYTE_OFFSET, HAS_WIDE_REGISTERS, accumulate, tile_of
 from npu_forward.kernels.vector.memory import CACHE_LINE, load_rows, load_wide, prefetch, prefetch_to_write, store_rows
@@ -92,11 +93,11 @@ def _multiply_band(launch: Arguments, band: Band) -> None:
     """Memory and arithmetic overlap: a lone tile reads just ahead of itself, and several share the next slab."""
     stripes = launch.inputs // GROUP
     first_column = band.matrix * launch.outputs + band.panel * PANEL
-    row_tiles = divide_up(band.rows, _TILE_ROWS)
+    row_tiles = ceil_div(band.rows, _TILE_ROWS)
     height, taller = divmod(band.rows, row_tiles)  # the first `taller` tiles have one row more
     tiles = row_tiles * (PANEL // _TILE_COLUMNS)
     slab = _slab_stripes(band.rows, stripes)
-    pace = divide_up(STRIPE, tiles)
+    pace = ceil_div(STRIPE, tiles)
     for stripe in range(0, stripes, slab):
         weights = launch.panels + first_column * launch.inputs + stripe * STRIPE
         depth = min(slab, stripes - stripe)
