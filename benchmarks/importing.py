@@ -16,10 +16,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.contestants import MODELS
-from npu_forward.kernels.launch.formats import FORMATS
 from npu_forward.packs.format.manifest import read_manifest
 from npu_forward.packs.readers.sources import source_of
 from npu_forward.runtime.models.decoder.families import describe, recipes
+from npu_forward.weight_formats import FORMATS
 
 RANDOM_7B = "random-7b"
 QWEN_7B = {

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from npu_forward.errors import first_problem
-from npu_forward.kernels.launch.formats import WeightType
+from npu_forward.weight_formats import WeightType
 
 MEGABYTE = 1 << 20
 MOST_TOKENS = 1 << 30

@@ -10,7 +10,6 @@ import llvmlite.binding
 import numpy as np
 
 from npu_forward.files import write_whole
-from npu_forward.kernels.launch.formats import WeightFormat
 from npu_forward.kernels.launch.narrow import arguments_for, multiply_narrow
 from npu_forward.kernels.launch.patterns import PAIRED, PLAIN, can_pair, plain_pattern
 from npu_forward.kernels.launch.tasks import TASKS_PER_PANEL, RowGroups
@@ -19,6 +18,7 @@ from npu_forward.kernels.program.buffers import zeros
 from npu_forward.kernels.program.compiler import code_folder
 from npu_forward.kernels.program.steps import Program, Step
 from npu_forward.kernels.program.team import Team
+from npu_forward.weight_formats import WeightFormat
 
 _ROWS, _INPUTS, _PANELS = 192, 1024, 4  # a tenth of a millisecond
 _ROUNDS = 50

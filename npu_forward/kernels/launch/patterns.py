@@ -18,9 +18,9 @@ column alone. The kernel takes them off. Sums may wrap on the way, since the res
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npu_forward.kernels.launch.formats import WeightFormat
 from npu_forward.kernels.launch.weights import GROUP
 from npu_forward.kernels.vector.dots import FORM
+from npu_forward.weight_formats import WeightFormat
 
 BLOCK = 64  # inputs
 BLOCK_GROUPS = BLOCK // GROUP

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.kernels.launch.formats import INT8, WeightFormat
+from npu_forward.weight_formats import INT8, WeightFormat
 
 PANEL = 64  # output channels side by side. Inputs and outputs are both padded to a multiple of it.
 GROUP = 4  # consecutive inputs that one lane multiplies at once

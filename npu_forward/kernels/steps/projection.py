@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_forward.kernels.launch.formats import BYTE_LIMIT
 from npu_forward.kernels.launch.weights import PANEL
 from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.lanes import (
@@ -24,6 +23,7 @@ from npu_forward.kernels.vector.lanes import (
 )
 from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, prefetch, prefetch_to_write, store
 from npu_forward.kernels.vector.types import LANES, Vector
+from npu_forward.weight_formats import BYTE_LIMIT
 
 
 class Rotation(NamedTuple):

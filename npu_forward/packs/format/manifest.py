@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraint
 
 from npu_forward.errors import ModelError, first_problem
 from npu_forward.kernels.backends.contract import STANDARD_FAMILIES, KernelFamily
-from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.packs.format.names import MANIFEST
+from npu_forward.weight_formats import WeightType
 
 FORMAT_VERSION = 2  # adds 5 and 6 bits, activation limits, and embeddings in int8
 BUILT_IN = "built-in"

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
-from npu_forward.kernels.launch.formats import BYTE_LIMIT, INT8, WeightFormat
 from npu_forward.kernels.launch.weights import GROUP, PANEL, Weights, stripe_count
 from npu_forward.kernels.program.buffers import round_up
 from npu_forward.kernels.steps.projection import Rotation
@@ -19,6 +18,7 @@ from npu_forward.packs.format.manifest import read_manifest
 from npu_forward.packs.format.provenance import verify_manifest
 from npu_forward.packs.format.tensor_file import map_tensors
 from npu_forward.progress import track
+from npu_forward.weight_formats import BYTE_LIMIT, INT8, WeightFormat
 
 _LEVEL_COUNTS = (16, 32, 64)
 

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
-from npu_forward.kernels.launch.formats import INT8, MAX_INPUTS, WeightFormat
 from npu_forward.kernels.launch.weights import GROUP, PANEL, levels_of, stripe_count, tiled, tiled_codes
 from npu_forward.kernels.program.buffers import padded, round_up
 from npu_forward.kernels.program.steps import Step
@@ -17,6 +16,7 @@ from npu_forward.kernels.steps.projection import Input, Rotation, quantise_row
 from npu_forward.packs.format.pack import rotation_of, rotation_parts
 from npu_forward.packs.quantising import rounding
 from npu_forward.packs.quantising.statistics import InputProfile
+from npu_forward.weight_formats import INT8, MAX_INPUTS, WeightFormat
 
 
 def random_signs(name: str, width: int) -> NDArray[np.float32]:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
-from npu_forward.kernels.launch.formats import BYTE_LIMIT, INT8, WeightFormat
 from npu_forward.kernels.launch.weights import PANEL
 from npu_forward.kernels.program.buffers import padded, round_up
 from npu_forward.kernels.program.team import Team
@@ -19,6 +18,7 @@ from npu_forward.packs.quantising.quantiser import Quantiser
 from npu_forward.packs.quantising.statistics import InputStatistics
 from npu_forward.packs.readers.checkpoint import Checkpoint
 from npu_forward.progress import track
+from npu_forward.weight_formats import BYTE_LIMIT, INT8, WeightFormat
 
 _BLOCK_FLOATS = 1 << 19
 Shapes = dict[str, tuple[int, ...]]

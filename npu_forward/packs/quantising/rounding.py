@@ -5,13 +5,13 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.kernels.launch.formats import BYTE_LIMIT, WeightFormat
 from npu_forward.kernels.launch.weights import PANEL
 from npu_forward.kernels.program.steps import Step
 from npu_forward.kernels.program.team import Team
 from npu_forward.kernels.steps.projection import Rotation
 from npu_forward.kernels.steps.rounding import REACH, rotate_row, round_panel, round_row
 from npu_forward.packs.quantising.matrices import Matrix, transpose, unit_lower_factor
+from npu_forward.weight_formats import BYTE_LIMIT, WeightFormat
 
 _HEADROOM = 1.1  # feedback widens what is rounded, and cannot make up for much clipping
 

@@ -4,7 +4,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.kernels.program.team import Team
 from npu_forward.log import logger
 from npu_forward.machine import usable_cores
@@ -15,6 +14,7 @@ from npu_forward.packs.readers.checkpoint import Checkpoint
 from npu_forward.packs.readers.folder import read_folder
 from npu_forward.runtime.models.calibration import CalibrationText
 from npu_forward.runtime.models.kinds import kind_of
+from npu_forward.weight_formats import WeightType
 
 
 def check_config(config: dict[str, Any]) -> None:

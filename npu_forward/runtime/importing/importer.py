@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from npu_forward.errors import InputError, ModelError
-from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.log import logger
 from npu_forward.packs.format.manifest import BUILT_IN, Source, is_pack, read_manifest
 from npu_forward.packs.format.pack import Pack
@@ -14,6 +13,7 @@ from npu_forward.packs.readers.sources import DownloadError, checkpoint_files, s
 from npu_forward.packs.store import Store
 from npu_forward.paths import user_path
 from npu_forward.settings import read_settings
+from npu_forward.weight_formats import WeightType
 
 Model = str | os.PathLike[str]
 

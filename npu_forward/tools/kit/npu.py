@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 
 from npu_forward.errors import InputError, LaunchError
-from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.log import logger
 from npu_forward.paths import user_path
 from npu_forward.runtime.options import DeviceOptions
 from npu_forward.settings import read_settings
 from npu_forward.tools.command import DeviceLoading, LogFormat, ModelName
+from npu_forward.weight_formats import WeightType
 
 if TYPE_CHECKING:
     from npu_forward.runtime.device.route_survey import Curves

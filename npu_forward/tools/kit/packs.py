@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from npu_forward.errors import ModelError
-from npu_forward.kernels.launch.formats import WeightType
 from npu_forward.settings import read_settings
 from npu_forward.tools.command import LogFormat
+from npu_forward.weight_formats import WeightType
 
 if TYPE_CHECKING:
     from npu_forward.packs.store import Store

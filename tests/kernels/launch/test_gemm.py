@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from npu_forward.kernels.launch import pattern_choice
-from npu_forward.kernels.launch.formats import FORMATS, MAX_INPUTS, WeightFormat
 from npu_forward.kernels.launch.gemm import Launch, RowGroups
 from npu_forward.kernels.launch.patterns import PAIRED, PLAIN, can_pair, plain_pattern
 from npu_forward.kernels.launch.weights import Weights, tiled, tiled_codes
+from npu_forward.weight_formats import FORMATS, MAX_INPUTS, WeightFormat
 
 # The 4-bit weights of format 1 packs, which leave no headroom.
 FULL_RANGE = WeightFormat((-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127))

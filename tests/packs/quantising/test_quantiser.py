@@ -7,6 +7,7 @@ from npu_forward.packs.format.pack import Tensors
 from npu_forward.packs.quantising import matrices
 from npu_forward.packs.quantising.quantiser import Quantiser
 from npu_forward.packs.quantising.statistics import InputProfile, InputStatistics
+from npu_forward.weight_formats import FORMATS
 
 WIDTH, OUTPUTS = 192, 128
 RANDOM = np.random.RandomState(0)
@@ -25,9 +26,13 @@ def profile_of(rows, with_covariance=True):
     return seen.profile(lambda: (WEIGHTS.astype(np.float64) ** 2).sum(axis=0), with_covariance)
 
 
-def weight_error(team, profile, four_bits):
+def weight_error(team, profile, weights):
     """Of the projection's result on new activations, which are left unrounded."""
-    quantiser, tensors, rows = Quantiser(team, "p", WEIGHTS.shape, four_bits=four_bits), Tensors("test"), activations(1)
+    quantiser, tensors, rows = (
+        Quantiser(team, "p", WEIGHTS.shape, weight_format=FORMATS[weights]),
+        Tensors("test"),
+        activations(1),
+    )
     quantiser.prepare(profile)
     quantiser.fill(0, np.split(WEIGHTS, 2), None)
     tensors.add_tensors(quantiser.tensors())
@@ -38,15 +43,16 @@ def weight_error(team, profile, four_bits):
     return np.linalg.norm(rows @ integers.T * projection.scales + projection.bias - expected) / np.linalg.norm(expected)
 
 
-def test_four_bits_alone_cost_what_the_best_gaussian_codebook_does(team):
-    assert weight_error(team, InputProfile.neutral(WIDTH, True), True) == pytest.approx(0.0975, rel=0.15)
+@pytest.mark.parametrize(("weights", "lloyd_max_error"), [("int4", 0.0975), ("int5", 0.0500), ("int6", 0.0254)])
+def test_levels_alone_cost_what_the_best_gaussian_codebook_does(team, weights, lloyd_max_error):
+    assert weight_error(team, InputProfile.neutral(WIDTH), weights) == pytest.approx(lloyd_max_error, rel=0.15)
 
 
-@pytest.mark.parametrize("four_bits", [False, True])
-def test_error_feedback_removes_most_of_the_error_on_correlated_inputs(team, four_bits):
+@pytest.mark.parametrize("weights", FORMATS)
+def test_error_feedback_removes_most_of_the_error_on_correlated_inputs(team, weights):
     profile = profile_of(activations(0))
-    without = weight_error(team, profile._replace(covariance=np.eye(WIDTH, dtype=np.float32)), four_bits)
-    assert weight_error(team, profile, four_bits) < 0.65 * without
+    without = weight_error(team, profile._replace(covariance=np.eye(WIDTH, dtype=np.float32)), weights)
+    assert weight_error(team, profile, weights) < 0.65 * without
 
 
 def test_huge_first_tokens_are_smoothed_and_swamp_nothing_else(team):
@@ -56,7 +62,7 @@ def test_huge_first_tokens_are_smoothed_and_swamp_nothing_else(team):
     spiked = profile_of(rows)
     assert spiked.smoothing[5] > 5 * usual.smoothing[5]
     assert spiked.centre == pytest.approx(usual.centre, abs=0.05)
-    assert weight_error(team, spiked, True) < 1.6 * weight_error(team, usual, True)
+    assert weight_error(team, spiked, "int4") < 1.6 * weight_error(team, usual, "int4")
 
 
 def test_blocked_products_and_factors_match_numpy_s():

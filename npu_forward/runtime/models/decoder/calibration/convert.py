@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import ModelError
-from npu_forward.kernels.launch.formats import FORMATS, INT8, WeightFormat, WeightType
 from npu_forward.kernels.launch.weights import PANEL
 from npu_forward.kernels.program.buffers import padded
 from npu_forward.kernels.program.steps import Program
@@ -30,6 +29,7 @@ from npu_forward.runtime.models.decoder.layers import Layers
 from npu_forward.runtime.models.decoder.mixer import Chunk
 from npu_forward.runtime.models.decoder.parts import Parts
 from npu_forward.runtime.models.wiring import Wiring
+from npu_forward.weight_formats import FORMATS, INT8, WeightFormat, WeightType
 
 Statistics = dict[str, list[InputStatistics]]  # by projection
 # Most heads rest on a sequence's first token, so an error in its key or value reaches every later one, unaveraged.

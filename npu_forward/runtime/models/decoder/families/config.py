@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from npu_forward.kernels.attention.pages import MAX_GROUP, MAX_HEAD_SIZE
-from npu_forward.kernels.launch.formats import MAX_INPUTS
 from npu_forward.runtime.models.decoder.families.rope import Rope
 from npu_forward.runtime.options import MOST_TOKENS
+from npu_forward.weight_formats import MAX_INPUTS
 
 _Count = Annotated[int, Field(gt=0, le=4096)]
 _Width = Annotated[int, Field(gt=0, le=MAX_INPUTS)]
