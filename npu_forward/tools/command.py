@@ -12,6 +12,7 @@ from npu_forward.errors import ForwardError, first_problem
 from npu_forward.runtime.options import DeviceOptions, LoadOptions
 from npu_forward.tools.interrupts import interruptible
 
+_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 _LOADING = Group("Loading the model")
 ModelName = Annotated[
     str, Parameter(name=["--model", "-m"], help="A Hugging Face id, a checkpoint folder, a .gguf file or a pack.")
@@ -76,7 +77,7 @@ def run_app(app: App) -> None:
         _fail(str(first_problem(invalid) if isinstance(invalid, ValidationError) else error), 2)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes stdout again at exit
-        sys.exit(141)
+        sys.exit(_CLOSED_PIPE)
     except (ForwardError, OSError) as error:
         _fail(str(error))
     except MemoryError as error:

@@ -36,9 +36,11 @@ class Batcher:
         self.preemptions = 0
         pool, megabytes = forward.pool, options.prefix_cache_mb
         pages = pool.pages // 4 if megabytes is None else int(megabytes * MEGABYTE // pool.page_bytes)
-        self.prefix_cache = PrefixCache(pool, pages // forward.layers)
-        # Sliding layers give their old blocks back, unless the prefix cache holds them: so it gets only its share.
-        self._offered_blocks = pages // forward.layers if any(forward.decoder.windows) else forward.max_length
+        blocks = pages // forward.layers  # a block takes a page in each layer
+        self.prefix_cache = PrefixCache(pool, blocks)
+        # A layer with a sliding window frees its old blocks, but not those that the prefix cache holds. With such
+        # layers, a sequence therefore offers the cache no more blocks than it would keep.
+        self._offered_blocks = blocks if any(forward.decoder.windows) else forward.max_length
         pool.budget.tenants.add(self)
 
     @property
@@ -131,9 +133,11 @@ class Batcher:
         return pool.free >= pages
 
     def _resume(self, sequence: TokenSequence) -> None:
+        """Skip over the blocks that the prefix cache has for this sequence."""
         cache, before = sequence.cache, sequence.cache.position
         self.prefix_cache.resume(sequence.prefix_labels, sequence.first_computed, cache, sequence.chain)
-        if (usable := whole_blocks(0, cache.position, sequence.sparse_end)) < cache.position:
+        usable = whole_blocks(0, cache.position, sequence.sparse_end)
+        if usable < cache.position:  # sparse prefill can only go on from the end of one of its own blocks
             cache.truncate(usable)
             sequence.chain.pop()
         cache.trim()
@@ -235,7 +239,8 @@ class Batcher:
                 break
             sequence.take(row)
             position += 1
-        if cache.position == cache.slots and len(sequence.chain) < self._offered_blocks:  # nothing evicted yet
+        has_every_token = cache.position == cache.slots  # which ends with the first eviction
+        if has_every_token and len(sequence.chain) < self._offered_blocks:
             self.prefix_cache.offer(sequence.prefix_labels, cache, sequence.chain)
         cache.trim()
         if sequence.evictor and not sequence.finish_reason:

@@ -1,25 +1,24 @@
 """Holds an answer to a grammar, with llguidance."""
 
-import re
 from functools import lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from npu_forward.errors import InputError
 from npu_forward.runtime.jobs import Grammar
+from npu_forward.runtime.text.matchers import new_matcher, reason_of
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
-# For each byte of a mask, the most that its eight logits may be. A masked store would branch on every bit.
+# A mask has a bit for each token. For each value of one of its bytes, `_CEILINGS` has the most that the eight logits
+# may be: infinity or minus infinity. Taking a minimum is faster than a masked store, which branches on every bit.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 
 def _problem(matcher: LLMatcher) -> InputError:
-    """The first line of llguidance's error, without its place in a grammar that the user has never seen."""
-    reason = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
-    return InputError(f"the schema cannot be enforced: {reason}")
+    return InputError(f"the schema cannot be enforced: {reason_of(matcher)}")
 
 
 class GrammarConstraint:
@@ -32,7 +31,8 @@ class GrammarConstraint:
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise _problem(self._matcher)
-        np.minimum(logits, _CEILINGS.take(allowed, axis=0).ravel()[: len(logits)], out=logits)
+        ceilings = _CEILINGS.take(allowed, axis=0).ravel()
+        np.minimum(logits, ceilings[: len(logits)], out=logits)
 
     def accept(self, token: int) -> bool:
         if not self._matcher.consume_token(token):
@@ -76,7 +76,7 @@ class Grammars:
         return GrammarConstraint(matcher)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = new_matcher(self._tokens, grammar)
         if matcher.is_error():
             raise _problem(matcher)
         return matcher

@@ -70,14 +70,18 @@ class TokenSequence:
     @property
     def ready_rows(self) -> int:
         """The pending tokens that one chunk may take."""
+        if not self.evictor:
+            return self.pending
         position = self.cache.position
-        return min(self.pending, self.evictor.next_stop(position) - position) if self.evictor else self.pending
+        return min(self.pending, self.evictor.next_stop(position) - position)
 
     @property
     def pages_needed(self) -> int:
-        """For every pending token."""
-        room = self.evictor.peak_slots - self.cache.slots if self.evictor else self.pending
-        return self.cache.pages_needed(min(self.pending, room))
+        """The further pages that its pending tokens will take. With eviction, the cache stops growing at its peak."""
+        new_slots = self.pending
+        if self.evictor:
+            new_slots = min(new_slots, self.evictor.peak_slots - self.cache.slots)
+        return self.cache.pages_needed(new_slots)
 
     @property
     def prefix_labels(self) -> list[int]:
@@ -102,7 +106,7 @@ class TokenSequence:
         return {"prompt_ms": prompt * 1e3, "predicted_ms": predicted * 1e3}
 
     def take(self, logits: NDArray[np.float32]) -> None:
-        """Use, and spoil, the logits at position `first_wanted`."""
+        """Score a prompt token or draw a new one, from the logits at `first_wanted`, which may be overwritten."""
         job, position = self.job, self.first_wanted + 1
         if position < len(self.tokens):
             self.prompt_logprobs.append(logprobs_of(logits, self.tokens[position], job.logprobs or 0))
@@ -140,7 +144,7 @@ class TokenSequence:
         return options.max_tokens is None and not options.ignore_eos and self.generated > options.min_tokens
 
     def _put_off_ending(self, logits: NDArray[np.float32]) -> None:
-        """Unless a grammar has left nothing else."""
+        """Forbid the end tokens, unless a grammar has left nothing else."""
         ends = [token for token in self._end_tokens if token < len(logits)]
         kept = logits[ends]
         logits[ends] = -np.inf

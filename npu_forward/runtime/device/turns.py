@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from npu_forward.errors import ForwardError
 
@@ -31,11 +31,13 @@ class Turns:
             return
         if self.is_stranded:
             raise ForwardError("this process was forked while another thread was running a model; load the model again")
-        with ExitStack() as turn:
-            with self._next_in_line:
-                turn.enter_context(self._held)
-            turn.enter_context(self._holding())
+        with self._next_in_line:
+            self._held.acquire()
+        try:
+            self._holder = threading.get_ident()
             yield
+        finally:
+            self._leave()
 
     @contextmanager
     def take_if_free(self) -> Iterator[bool]:
@@ -44,15 +46,11 @@ class Turns:
             yield False
             return
         try:
-            with self._holding():
-                yield True
-        finally:
-            self._held.release()
-
-    @contextmanager
-    def _holding(self) -> Iterator[None]:
-        try:
             self._holder = threading.get_ident()
-            yield
+            yield True
         finally:
-            self._holder = None
+            self._leave()
+
+    def _leave(self) -> None:
+        self._holder = None
+        self._held.release()

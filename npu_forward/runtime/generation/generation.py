@@ -29,8 +29,9 @@ class Generation:
 
     def take_orders(self) -> Orders:
         """The jobs to start and to cancel now."""
-        starting = {next(_NUMBERS): answer for answer in self._unstarted if self._can_start(answer)}
-        if starting:
+        starting = {}
+        if self._unstarted:
+            starting = {next(_NUMBERS): answer for answer in self._unstarted if self._can_start(answer)}
             self._unstarted = [answer for answer in self._unstarted if not self._can_start(answer)]
             self.running |= starting
         cancelled, self._unwanted = self._unwanted, []

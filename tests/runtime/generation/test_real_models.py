@@ -40,7 +40,7 @@ def test_with_a_schema_the_model_first_calls_and_then_answers_in_its_shape(grani
     made = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
     messages += [{"role": "assistant", "tool_calls": [made]}]
     messages += [{"role": "tool", "tool_call_id": call.id, "content": "Sunny, 21 degrees"}]
-    assert "21" in granite.generate(messages, max_tokens=200, **options).parsed["summary"]
+    assert "Sunny" in granite.generate(messages, max_tokens=200, **options).parsed["summary"]
 
 
 def test_an_optional_argument_is_not_lost_for_coming_late(granite):

@@ -3,16 +3,16 @@
 import hashlib
 import json
 import random
-import re
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 
 from npu_forward.runtime.generation.schemas.pruning import Pruner, UnenforceableError
 from npu_forward.runtime.generation.schemas.rules import RuleWriter
+from npu_forward.runtime.text.matchers import new_matcher, reason_of
 
 _STACK_BYTES = 1 << 20  # a fraction of a thread's usual stack, so that what passes here has room to spare
 _WALKED_BYTES = 64
@@ -21,7 +21,7 @@ _BYTES = LLTokenizer("byte")
 
 def problem_with(lark: str) -> str | None:
     """Compiles a grammar and walks a little way into it, since much of the work is put off until then."""
-    matcher = LLMatcher(_BYTES, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = new_matcher(_BYTES, lark)
     chance = random.Random(0)
     for _ in range(_WALKED_BYTES):
         if matcher.is_error() or matcher.is_stopped():
@@ -31,13 +31,6 @@ def problem_with(lark: str) -> str | None:
             break
         matcher.consume_token(chance.choice(allowed))
     return reason_of(matcher) if matcher.is_error() else None
-
-
-def reason_of(matcher: LLMatcher) -> str:
-    """llguidance's error, without its place in a grammar that the user has never seen."""
-    lines = matcher.get_error().splitlines()
-    detail = next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), lines[0])
-    return re.sub(r"^at \d+\(\d+\): ", "", detail)
 
 
 def _problem_with_schema(schema: dict[str, Any]) -> str | None:

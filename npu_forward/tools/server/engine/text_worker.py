@@ -70,7 +70,8 @@ class TextWorker:
 
     def _count(self, sequence: TokenSequence) -> None:
         counts = self._counts
-        counts.batch_check_mismatches += isinstance(sequence.error, BatchCheckError)
+        if isinstance(sequence.error, BatchCheckError):
+            counts.batch_check_mismatches += 1
         has_read_its_prompt = sequence.generated or (sequence.finish_reason and not sequence.error)
         if not has_read_its_prompt:
             return

@@ -58,7 +58,8 @@ def _echo(tokenizer: Tokenizer, given: str | list[int], ids: list[int]) -> _Echo
     pieces = list(map(Detokenizer(tokenizer, special=tokenizer.special).decode, ids))
     text = given if isinstance(given, str) else "".join(pieces)
     added = sum(map(len, pieces)) - len(text)  # a BOS token, which the text does not have
-    return _Echo(text, ids, [max(start, 0) for start in accumulate(map(len, pieces[:-1]), initial=-added)])
+    starts = accumulate(map(len, pieces[:-1]), initial=-added)
+    return _Echo(text, ids, [max(start, 0) for start in starts])
 
 
 class CompletionReply(ChoicesReply):
@@ -86,8 +87,10 @@ class CompletionReply(ChoicesReply):
         ]
         if index not in self._echoed:
             self._echoed.add(index)
-            text, scores = echo.text + text, generation.first_choice(generation.answers[index]).prompt_logprobs
-            rows[:0] = zip(echo.ids, [None, *scores], echo.offsets, strict=False)
+            text = echo.text + text
+            scorer = generation.first_choice(generation.answers[index])
+            scores = [None, *scorer.prompt_logprobs]  # nothing comes before the first token, so it has none
+            rows = [*zip(echo.ids, scores, echo.offsets, strict=False), *rows]
         logprobs = None if generation.request.logprobs is None else self._logprobs(rows)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": events[-1].finish_reason}
 
