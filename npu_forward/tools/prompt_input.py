@@ -5,14 +5,18 @@ import os
 import select
 import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from npu_forward.errors import InputError
 from npu_forward.log import logger
 from npu_forward.paths import user_path
 
 _MOST_BYTES = 64 << 20  # more text than any context holds
+_CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\n\r\x1b"))
 _SECONDS_FOR_A_PIPE = 3  # to bring its first byte, when there is a prompt already
 
 
@@ -63,7 +67,23 @@ def _has_input() -> bool:
     descriptor = sys.stdin.fileno()
     if stat.S_ISREG(os.fstat(descriptor).st_mode) or select.select([descriptor], [], [], _SECONDS_FOR_A_PIPE)[0]:
         return True
-    logger().warning(f"nothing came on standard input in {_SECONDS_FOR_A_PIPE} s, so it is not read; add </dev/null")
+    if _comes_from_a_command(descriptor):
+        logger().info("waiting for the command that is piped in")
+        return True
+    # The command may have written and ended in the meantime.
+    if select.select([descriptor], [], [], 0)[0]:
+        return True
+    logger().warning(f"standard input is open, but is not read, as nothing came on it in {_SECONDS_FOR_A_PIPE} s")
+    return False
+
+
+def _comes_from_a_command(descriptor: int) -> bool:
+    """Whether it is some process's standard output, as in a pipeline, where the text may be any time in coming."""
+    ours = os.fstat(descriptor)
+    for process in psutil.pids():
+        with suppress(OSError):  # it has ended, or is another user's
+            if process != os.getpid() and os.path.samestat(ours, Path(f"/proc/{process}/fd/1").stat()):
+                return stat.S_ISFIFO(ours.st_mode)
     return False
 
 
@@ -75,6 +95,7 @@ def _read_input() -> str:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"standard input is not UTF-8 text ({error})") from None
-    if "\0" in text:
-        raise InputError("standard input is not UTF-8 text: it has NUL bytes, as UTF-16 and binary files do")
+    controls = len(data) - len(data.translate(None, _CONTROL_BYTES))
+    if "\0" in text or controls > len(data) / 4:
+        raise InputError("standard input is not UTF-8 text: it has control bytes, as UTF-16 and binary files do")
     return text

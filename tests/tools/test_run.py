@@ -122,14 +122,28 @@ def test_an_idle_standard_input_does_not_hang_a_script(checkpoint):
         assert process.wait(TIMEOUT) == 0
 
 
+def test_a_slow_command_in_a_pipeline_is_waited_for(checkpoint):
+    writer = ["sh", "-c", "read line; printf abc"]
+    command = [sys.executable, "-m", "npu_forward.tools.run", "-m", checkpoint(), "--raw", "--json", "-n", "1", "Hi"]
+    pipe = subprocess.PIPE
+    with (
+        subprocess.Popen(writer, stdin=pipe, stdout=pipe) as slow,
+        subprocess.Popen(command, stdin=slow.stdout, stdout=pipe, stderr=pipe) as process,
+    ):
+        first_line = process.stderr.readline()
+        slow.stdin.close()
+        assert b"waiting" in first_line
+        assert json.loads(process.communicate()[0])["prompt_tokens"] == 5
+
+
 def test_raw_text_keeps_its_line_ends(checkpoint):
     done = run_tool("run", "-m", checkpoint(), "--raw", "--json", "-n", 1, stdin=b"a\r\nb\r\n")
     assert json.loads(done.stdout)["prompt_tokens"] == 6
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16", "cp1252"])
-def test_standard_input_that_is_not_utf_8_is_refused(checkpoint, encoding):
-    done = run_tool("run", "-m", checkpoint(), stdin=("Why?" if "16" in encoding else "Café?").encode(encoding))
+@pytest.mark.parametrize(("text", "encoding"), [("Why?", "utf-16-le"), ("Привет", "utf-16-le"), ("Café", "cp1252")])
+def test_standard_input_that_is_not_utf_8_is_refused(checkpoint, text, encoding):
+    done = run_tool("run", "-m", checkpoint(), stdin=text.encode(encoding))
     assert (done.returncode, done.stdout) == (1, "")
     assert "not UTF-8" in done.stderr
 

@@ -1,5 +1,6 @@
 """Holds an answer to a grammar, with llguidance."""
 
+import re
 from functools import lru_cache
 
 import numpy as np
@@ -19,6 +20,14 @@ _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 def _problem(matcher: LLMatcher) -> InputError:
     return InputError(f"the schema cannot be enforced: {reason_of(matcher)}")
+
+
+def _json_in(written: str) -> str:
+    """The JSON that a message has begun, without any words or code fence before it."""
+    if written.lstrip().startswith('"'):
+        return written.lstrip()
+    opening = re.search(r"[{\[]", written)
+    return written[opening.start() :] if opening else ""
 
 
 class GrammarConstraint:
@@ -71,7 +80,8 @@ class Grammars:
 
     def constraint(self, grammar: Grammar) -> GrammarConstraint:
         matcher = self._compiled(grammar.lark).deep_copy()
-        if grammar.written and not matcher.consume_tokens(self._source(grammar.written)):
+        begun = _json_in(grammar.written)
+        if begun and not matcher.consume_tokens(self._source(begun)):
             raise InputError("the assistant's last message is not the beginning of an answer that fits the schema")
         return GrammarConstraint(matcher)
 

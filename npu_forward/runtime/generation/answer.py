@@ -11,8 +11,6 @@ from npu_forward.runtime.generation.events import Ending, Event, Part, Scored, T
 from npu_forward.runtime.jobs import Job, Progress, Token
 from npu_forward.runtime.sampling import Logprobs
 
-_LONGEST_LEAD_IN = 400  # characters of content, after which a model is taken to be answering and not about to call
-
 
 class Answer:
     def __init__(self, choice: int, job: Job, reader: Reader | None) -> None:
@@ -87,7 +85,7 @@ class CallOrSchemaAnswer(Answer):
         self._first_reader = reader
         self._is_first_run = True
         self._reasoning_tokens = 0
-        self._withheld = 0  # characters of content
+        self._has_content = False
         self._held_scores: list[Scored] = []  # from after the reasoning
         self._first_report: Progress | None = None
 
@@ -110,14 +108,14 @@ class CallOrSchemaAnswer(Answer):
         return events
 
     def _is_answering(self) -> bool:
-        if self._first_reader.calls:
+        """Only the end can tell, since a call may come after any amount of content."""
+        if self._first_reader.has_begun_a_call:
             return False
-        has_ended_in_content = self.ending == "stop" or (self.ending == "length" and self._withheld > 0)
-        return has_ended_in_content or self._withheld > _LONGEST_LEAD_IN
+        return self.ending == "stop" or (self.ending == "length" and self._has_content)
 
     def _without_content(self, event: Event) -> list[Event]:
         content = [part for part in event.parts if isinstance(part, Text) and part.kind == "content"]
-        self._withheld += sum(len(part.text) for part in content)
+        self._has_content |= bool(content)
         parts = [part for part in event.parts if part not in content]
         self._held_scores += event.scored
         if not parts and not event.finish_reason:

@@ -5,9 +5,9 @@ import re
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 
-def new_matcher(tokens: LLTokenizer, lark: str) -> LLMatcher:
-    """A grammar that does not compile gives a matcher that is in error."""
-    return LLMatcher(tokens, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+def new_matcher(tokens: LLTokenizer, lark: str, fuel: int | None = None) -> LLMatcher:
+    """A grammar that does not compile gives a matcher that is in error. `fuel` limits the work of a step."""
+    return LLMatcher(tokens, lark, log_level=0, limits=LLParserLimits(verbose_errors=False, step_lexer_fuel=fuel))
 
 
 def reason_of(matcher: LLMatcher) -> str:

@@ -48,6 +48,16 @@ def test_a_schema_does_not_take_the_place_of_a_call(caller):
     assert done.ids == caller.generate(CHAT, tools=TOOLS).ids
 
 
+def test_a_call_is_made_however_much_comes_before_it(tmp_path):
+    with Engine.load(write_reciter(tmp_path, ["Let me look. " * 80, *SCRIPT[6:]]), backend="cpu") as engine:
+        assert engine.generate(CHAT, tools=TOOLS, schema=SEVEN).tool_calls == [CALL]
+
+
+def test_a_call_that_is_cut_off_is_not_replaced_by_an_answer(caller):
+    done = caller.generate(CHAT, tools=TOOLS, schema=SEVEN, max_tokens=8)
+    assert (done.text, done.finish_reason) == ("", "length")
+
+
 def test_beside_tools_a_schema_binds_an_answer_that_makes_no_call(talker):
     done = talker.generate(CHAT, tools=TOOLS, schema=SEVEN)
     assert (done.reasoning, done.text, done.parsed, done.finish_reason) == ("Let me see.", "7", 7, "stop")
@@ -118,6 +128,12 @@ def test_an_empty_last_message_of_the_assistants_is_a_new_turn(talker):
 def test_a_schema_takes_up_from_what_the_assistant_has_begun(talker):
     done = talker.generate([*CHAT, {"role": "assistant", "content": '"aard'}], schema={"const": "aardvark"})
     assert done.text == 'vark"'
+
+
+@pytest.mark.parametrize(("begun", "rest"), [("Here it is:", "[7]"), ("```json\n[", "7]"), ("\n[", "7]")])
+def test_words_before_the_json_are_no_part_of_it(talker, begun, rest):
+    done = talker.generate([*CHAT, {"role": "assistant", "content": begun}], schema={"const": [7]})
+    assert "".join(done.text.split()) == rest
 
 
 def test_reasoning_that_the_assistant_has_begun_goes_on_as_reasoning(talker):

@@ -52,6 +52,13 @@ def test_text_ends_before_the_first_stop_however_it_is_cut(pieces, stops):
     assert watcher.stopped == (stopped_at is not None)
 
 
+def test_bytes_that_are_not_utf_8_come_out_at_once_and_do_not_pile_up():
+    tokenizer = tokenizer_for(None)
+    [continuation] = [token for token in range(256) if tokenizer.token_bytes(token) == b"\x80"]
+    decode = Detokenizer(tokenizer).decode
+    assert {decode(continuation) for _ in range(100_000)} == {"\ufffd"}
+
+
 def test_only_what_could_begin_a_stop_is_held_back():
     watcher = StopStrings(["END"])
     assert [watcher.push(piece) for piece in ("an E", "N", "TRY")] == ["an ", "", "ENTRY"]

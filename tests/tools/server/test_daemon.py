@@ -43,7 +43,8 @@ def test_a_stopped_engine_is_noticed_reported_and_restarted(babbler):
     with serving(babbler) as server:
         stopped = server.engine
         stopped.suspend()
-        assert server.fetch("/v1/completions", ENDLESS)[0] == 503
+        assert server.fetch("/v1/completions", ENDLESS)[0] == server.fetch("/health")[0] == 503
+        wait_until(lambda: has_ended(stopped) and psutil.Process(server.process.pid).children())[0].suspend()
         wait_until(lambda: "running again" in server.log)
         assert "has not answered" in server.log and has_ended(stopped)
         assert server.complete(max_tokens=2).choices

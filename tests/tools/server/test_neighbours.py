@@ -97,6 +97,15 @@ PIECES = st.sampled_from(["<|im_end|>", "<tool_call>", "a", " ", "🦭", "\ud83d
 REQUESTS = st.one_of(
     SCHEMAS.map(as_format),
     st.builds(as_tools, SCHEMAS, st.sampled_from([1, 2])),
+    st.fixed_dictionaries(
+        {
+            "prompt": st.sampled_from([["a" * 2000] * 4, "a" * 4000, ["a"] * 16, [[1] * 9] * 9999]),
+            "n": st.sampled_from([1, 16]),
+            "echo": st.booleans(),
+            "logprobs": st.sampled_from([None, 0, 20]),
+            "stream": st.booleans(),
+        }
+    ),
     st.builds(filled, FIELDS, PIECES, st.sampled_from([1, 8])),
 )
 
@@ -119,6 +128,7 @@ def processes_of(server):
 @given(st.builds(lambda fields: [fields], REQUESTS))
 @example([as_format(chain(1300, array_of))])
 @example([as_format(pattern("a?" * 30_000))])
+@example([{"prompt": ["a" * 4000] * 4, "n": 16, "echo": True, "logprobs": 20, "stream": True}])
 @example([filled("tool_calls", {}, 3)])
 @example([filled("content", "<|im_end|>", 8)])
 def test_any_shape_of_request_is_answered_or_refused_within_the_caps(capped, wrapped):
@@ -126,21 +136,22 @@ def test_any_shape_of_request_is_answered_or_refused_within_the_caps(capped, wra
         seconds = int(sum(process.cpu_times()[:2])) + 1 + MOST_SECONDS
         process.rlimit(resource.RLIMIT_CPU, (seconds, resource.RLIM_INFINITY))
     body = json.dumps({"messages": HELLO, "max_tokens": 24, "seed": 1} | wrapped[0], separators=",:")
-    status, reply = capped.fetch(PATH, body.encode())
+    status, reply = capped.fetch("/v1/completions" if "prompt" in wrapped[0] else PATH, body.encode())
     assert status in (200, 400, 413), reply
     assert capped.chat(max_tokens=2).choices
     assert capped.metric("engine_restarts_total") == 0
 
 
-def test_requests_for_many_answers_leave_room_for_others(babbler):
-    endless = {"prompt": "a", "n": 16, "ignore_eos": True, "max_tokens": 200_000}
+@pytest.mark.parametrize(("requests", "prompts"), [(4, 1), (1, 16)])
+def test_requests_for_many_answers_leave_room_for_others(babbler, requests, prompts):
+    endless = {"prompt": ["a"] * prompts, "n": 16, "ignore_eos": True, "max_tokens": 200_000}
     with serving(babbler, "--threads", 1) as server, contextlib.ExitStack() as connections:
-        for _ in range(4):
+        for _ in range(requests):
             connections.callback(server.send("/v1/completions", endless).close)
         server.wait_for(running=64)
         assert server.complete(max_tokens=2).choices
         status = server.status()
-        assert status["running"] + status["waiting"] == 64
+        assert status["running"] + status["waiting"] == requests * prompts * 16
 
 
 def test_an_echoed_prompt_is_scored_once_for_all_its_answers(server):
@@ -164,6 +175,18 @@ def test_idle_connections_cannot_use_up_the_descriptors(babbler):
         assert server.complete(max_tokens=2).choices
         assert idle[0].recv(1) == b""
         assert "Traceback" not in server.log
+
+
+def test_running_out_of_descriptors_is_one_line_in_the_log(babbler):
+    with serving(babbler, "--threads", 1) as server:
+        process = psutil.Process(server.process.pid)
+        process.rlimit(resource.RLIMIT_NOFILE, (process.num_fds() + 9,) * 2)
+        with contextlib.ExitStack() as stack:
+            for _ in range(50):
+                stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            wait_until(lambda: "open files" in server.log)
+        assert server.fetch("/health")[0] == 200
+        assert server.log.count("open files") == 1 and "Traceback" not in server.log
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """Messages and tools in OpenAI's shape, which the Python API takes too."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from npu_forward.errors import bad_field
 from npu_forward.runtime.generation.request import Schema, Tool, Wishes
+from npu_forward.runtime.text.json_reading import read_json
 
 MAX_TOOLS = 128
 MAX_CALLS = 1024  # in one message
@@ -35,16 +37,24 @@ def _within_limit(schema: Schema) -> Schema:
 
 
 def _part_text(part: Any) -> str:
-    kind = part.get("type", "text") if isinstance(part, dict) else None
-    if kind not in ("text", "refusal"):
-        raise ValueError(f"a content part of type {kind!r} is not supported; the model reads only text")
-    if not isinstance(text := part.get(kind), str):
+    if not isinstance(part, dict):
+        raise ValueError("a content part must be an object")
+    text, kind = part.get("text", part.get("refusal")), part.get("type", "text")
+    if isinstance(text, str):
+        return text
+    if kind in ("text", "refusal"):
         raise ValueError(f"a content part of type {kind} needs its {kind}")
-    return text
+    raise ValueError(f"a content part of type {kind!r} is not supported; the model reads only text")
 
 
-def _joined(content: Any) -> Any:
-    return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+def _is_past_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("thinking", "redacted_thinking", "reasoning")
+
+
+def _as_text(content: Any) -> Any:
+    if isinstance(content, list):
+        return "\n".join(_part_text(part) for part in content if not _is_past_reasoning(part))
+    return content
 
 
 def _as_object(arguments: Any) -> Any:
@@ -54,7 +64,7 @@ def _as_object(arguments: Any) -> Any:
     if not isinstance(arguments, str):
         return {"invalid_arguments": arguments}
     try:
-        decoded = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+        decoded = read_json(arguments.strip().encode() or b"{}")
     except ValueError:
         decoded = None
     return decoded if isinstance(decoded, dict) else {"invalid_arguments": arguments}
@@ -75,22 +85,39 @@ class CalledFunction(Shaped):
 
 
 class PastCall(Shaped):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_full(cls, given: Any) -> Any:
+        """transformers also takes a call that is only its function, and clients that join deltas lose the type."""
+        if not isinstance(given, dict):
+            return given
+        return {"function": given} | given | {"type": given.get("type") or "function"}
 
 
 class ChatMessage(Shaped):
     """Other fields go to the template as they are."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
 
     role: str
-    content: Annotated[str | None, BeforeValidator(_joined)] = None
+    content: Annotated[str | None, BeforeValidator(_as_text)] = None
     refusal: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[PastCall] | None = Field(default=None, max_length=MAX_CALLS, fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_result_as_text(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("role") == "tool" and isinstance(given.get("content"), dict):
+            return given | {"content": json.dumps(given["content"], ensure_ascii=False)}
+        return given
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True, exclude={"refusal"})

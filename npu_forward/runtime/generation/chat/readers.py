@@ -36,6 +36,11 @@ class Reader:
         return self._stops.stopped
 
     @property
+    def has_begun_a_call(self) -> bool:
+        """It may have been cut off."""
+        return self.calls > 0
+
+    @property
     def settled(self) -> int:
         """How many of the decoded characters are sure to be no part of a stop string."""
         return self.decoded - len(self._stops.held) - len(self._unscanned)

@@ -52,6 +52,10 @@ class TagReader(Reader):
         return super().is_done or (self.calls > 0 and not self._is_parallel)
 
     @property
+    def has_begun_a_call(self) -> bool:
+        return super().has_begun_a_call or self._state == "call"
+
+    @property
     def settled(self) -> int:
         return super().settled - len(self._space)
 

@@ -8,7 +8,21 @@ MAX_PATTERN_LENGTH = 2048  # the work for each token can grow with the square of
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "additionalItems", "anyOf", "allOf", "oneOf")
 _ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment")
+_IDENTITY = "$id"  # which only references to other documents need
 _OPTIONS = "x-guidance"  # llguidance's own, which are not the client's to set
+_PLAIN_TYPES = ("string", "number", "integer", "boolean", "array", "object")
+
+
+def outline_of(schema: dict[str, Any]) -> dict[str, Any]:
+    """What is left of a tool's parameters when they are too complex: their names and plain types."""
+    properties, required = schema.get("properties"), schema.get("required")
+    if not isinstance(properties, dict):
+        return {"type": "object"}
+    outlines = {}
+    for name, member in properties.items():
+        kind = member.get("type") if isinstance(member, dict) else None
+        outlines[name] = {"type": kind} if kind in _PLAIN_TYPES else {}
+    return {"type": "object", "properties": outlines, "required": required if isinstance(required, list) else []}
 
 
 class UnenforceableError(Exception):
@@ -32,7 +46,7 @@ class Pruner:
             return schema
         pruned = {}
         for keyword, value in schema.items():
-            if keyword in _ANNOTATIONS or keyword == _OPTIONS or not self._can_enforce(keyword, value):
+            if keyword in _ANNOTATIONS or keyword in (_OPTIONS, _IDENTITY) or not self._can_enforce(keyword, value):
                 continue
             if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
                 value = {name: self.prune(member) for name, member in value.items()}

@@ -5,29 +5,25 @@ So objects, and what leads to them, are written here, and every other value is l
 """
 
 import json
-import re
 from typing import Any
 
-_MOST_PROPERTIES = 63  # a rule's parameter has a bit for each that has been written, and one for any other key
-_DEFINITIONS = {"$defs", "definitions", "$schema"}
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
-_REFERENCE = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
+from npu_forward.runtime.generation.schemas.forms import Forms, is_choice, is_plain_array, is_plain_object
+
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}  # which may bring further properties
 # White space is bounded, or a model that would rather not go on could fill its whole answer with it.
 _SPACE = r" |\n[ \t]{0,24}"
+_ANY_KEY = r'/"[^"\\\x00-\x1f]*"/'
 _CONTENT_STYLE = {"whitespace_pattern": _SPACE}
 _ARGUMENTS_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def _keywords(schema: dict[str, Any]) -> set[str]:
-    return schema.keys() - _DEFINITIONS
-
-
-def _is_plain_object(schema: dict[str, Any]) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if schema.get("type") != "object" or not _keywords(schema) <= _OBJECT_KEYWORDS or not isinstance(properties, dict):
-        return False
-    return len(properties) <= _MOST_PROPERTIES and all(name in properties for name in required)
+def _parts(form: dict[str, Any]) -> list[Any]:
+    """The schemas within one that `RuleWriter` can take apart. Any other has none."""
+    if is_plain_object(form):
+        return [*form.get("properties", {}).values(), form.get("additionalProperties", False)]
+    if is_plain_array(form):
+        return [form["items"]] if isinstance(form["items"], dict) else []
+    return form["anyOf"] if is_choice(form) else []
 
 
 def _quoted(name: str) -> str:
@@ -43,66 +39,54 @@ class RuleWriter:
         self._gap = "" if for_arguments else f"/{_SPACE}/?"
         self._comma = '", "' if for_arguments else f'{self._gap} "," {self._gap}'
         self._colon = '": "' if for_arguments else f'{self._gap} ":" {self._gap}'
-        self._root: dict[str, Any] = {}
-        self._rules: dict[str, str] = {}
-        self._written: dict[int, str] = {}  # the rule of each part of the root, by its identity
+        self._is_lenient = is_lenient
+        self._begin({})
 
     def in_listed_order(self, schema: dict[str, Any]) -> str:
-        if self._for_arguments and _is_plain_object(schema):  # no function wants arguments that it has not named
-            schema = {"additionalProperties": False} | schema
+        if self._for_arguments and schema.get("properties") is not None and not schema.keys() & _COMBINING:
+            schema = {"additionalProperties": False} | schema  # no function wants arguments that it has not named
         return f"{self._name}: %json {json.dumps(schema | {'x-guidance': self._style})}"
 
     def in_any_order(self, schema: dict[str, Any]) -> str:
-        self._root, self._rules, self._written = schema, {}, {}
+        self._begin(schema)
         if not self._has_free_order(schema, set()):
             return self.in_listed_order(schema)
         start = self._rule_for(schema)
         return "\n".join([f"{self._name}: {start}", *(f"{head}: {body}" for head, body in self._rules.items())])
 
-    def _parts(self, schema: Any) -> list[Any]:
-        """The schemas within one that this class can take apart. Any other has none."""
-        if not isinstance(schema, dict):
-            return []
-        keywords = _keywords(schema)
-        if _is_plain_object(schema):
-            return list(schema["properties"].values())
-        if schema.get("type") == "array" and keywords <= _ARRAY_KEYWORDS and isinstance(schema.get("items"), dict):
-            return [schema["items"]]
-        if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
-            return schema["anyOf"]
-        if keywords == {"$ref"} and schema["$ref"] == "#":
-            return [self._root]
-        if keywords == {"$ref"} and (reference := _REFERENCE.fullmatch(schema["$ref"])):
-            definitions = self._root.get(reference[1], {})
-            return [definitions[reference[2]]] if reference[2] in definitions else []
-        return []
+    def _begin(self, root: dict[str, Any]) -> None:
+        self._root, self._forms = root, Forms(root, self._is_lenient)
+        self._rules: dict[str, str] = {}
+        self._written: dict[int, str] = {}  # the rule of each part of the root, by the identity of its form
 
     def _has_free_order(self, schema: Any, seen: set[int]) -> bool:
-        if id(schema) in seen or not (parts := self._parts(schema)):
+        """Whether it holds an object that llguidance's rules would be too strict for."""
+        form = self._forms.of(schema)
+        if id(form) in seen:
             return False
-        seen.add(id(schema))
-        if _is_plain_object(schema) and len(parts) > 1:
-            has_optional = bool(schema["properties"].keys() - schema.get("required", []))
+        seen.add(id(form))
+        if is_plain_object(form) and len(properties := form.get("properties", {})) > 1:
+            has_optional = bool(properties.keys() - form.get("required", []))
             if has_optional or self._for_arguments:
                 return True
-        return any(self._has_free_order(part, seen) for part in parts)
+        return any(self._has_free_order(part, seen) for part in _parts(form))
 
     def _rule_for(self, schema: Any) -> str:
-        if id(schema) not in self._written:
-            name = self._written[id(schema)] = f"{self._name}_{len(self._written)}"
+        form = self._forms.of(schema)
+        if id(form) not in self._written:
+            name = self._written[id(form)] = f"{self._name}_{len(self._written)}"
             self._rules[name] = self._body(name, schema)
-        return self._written[id(schema)]
+        return self._written[id(form)]
 
     def _body(self, name: str, schema: Any) -> str:
-        parts = self._parts(schema)
-        is_reference = bool(parts) and "$ref" in schema
-        if not is_reference and not self._has_free_order(schema, set()):
-            return self._left_to_llguidance(schema)
-        if _is_plain_object(schema):
-            return self._object(name, schema)
-        if schema.get("type") == "array":
-            return self._array(schema)
-        return " | ".join(map(self._rule_for, parts))
+        form = self._forms.of(schema)
+        if not self._has_free_order(schema, set()):
+            return self._left_to_llguidance(form)
+        if is_plain_object(form):
+            return self._object(name, form)
+        if is_plain_array(form):
+            return self._array(form)
+        return " | ".join(map(self._rule_for, form["anyOf"]))
 
     def _left_to_llguidance(self, schema: Any) -> str:
         text = json.dumps({"allOf": [schema]})
@@ -123,7 +107,7 @@ class RuleWriter:
     def _object(self, name: str, schema: dict[str, Any]) -> str:
         """Two rules pass on the bits of the properties so far: one writes a property, and one ends or goes on."""
         member, rest = f"{name}_member", f"{name}_rest"
-        properties, required = schema["properties"], schema.get("required", [])
+        properties, required = schema.get("properties", {}), schema.get("required", [])
         members, last_required, is_complete = [], None, "true"
         for bit, (key, value) in enumerate(properties.items()):
             is_allowed = f"bit_clear({bit})"
@@ -134,13 +118,15 @@ class RuleWriter:
             if value is not False:
                 written = f"{_quoted(key)} {self._colon} {self._rule_for(value)}"
                 members.append(f"{written} {rest}::set_bit({bit}) %if {is_allowed}")
-        has_more = f"not(is_ones([0:{len(properties)}]))"
+        least, most = schema.get("minProperties", 0), min(schema.get("maxProperties", len(properties)), len(properties))
+        is_complete = f"and({is_complete}, bit_count_ge(_, {least}))"
+        has_more = f"bit_count_lt(_, {most})"
         if (others := schema.get("additionalProperties", False)) is not False:
             other_key, listed = f"{name}_key".upper(), " | ".join(map(_quoted, properties))
-            self._rules[other_key] = rf'/"[^"\\\x00-\x1f]*"/ & ~({listed})'
+            self._rules[other_key] = f"{_ANY_KEY} & ~({listed})" if listed else _ANY_KEY
             members.append(f"{other_key} {self._colon} {self._rule_for(others)} {rest}::_")
             has_more = "true"
         self._rules[f"{member}::_"] = "\n  | ".join(members)
         self._rules[f"{rest}::_"] = f'{self._gap} "}}" %if {is_complete}\n  | {self._comma} {member}::_ %if {has_more}'
         body = f'"{{" {self._gap} {member}::0'
-        return body if required else f'{body} | "{{}}"'
+        return body if required or least else f'{body} | "{{}}"'

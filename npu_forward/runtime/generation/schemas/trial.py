@@ -3,38 +3,66 @@
 import hashlib
 import json
 import random
+import string
 import sys
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from npu_forward.runtime.generation.schemas.pruning import Pruner, UnenforceableError
 from npu_forward.runtime.generation.schemas.rules import RuleWriter
 from npu_forward.runtime.text.matchers import new_matcher, reason_of
 
 _STACK_BYTES = 1 << 20  # a fraction of a thread's usual stack, so that what passes here has room to spare
-_WALKED_BYTES = 64
 _BYTES = LLTokenizer("byte")
+_WALKED_BYTES, _WALKED_WORDS = 64, 12
+_WORDS, _FUEL_FOR_WORDS = 2000, 50_000  # a fraction of a real vocabulary, and of the work that llguidance allows a step
 
 
-def problem_with(lark: str) -> str | None:
-    """Compiles a grammar and walks a little way into it, since much of the work is put off until then."""
-    matcher = new_matcher(_BYTES, lark)
+class _MadeUpWords:
+    """A vocabulary as llguidance takes it. Some patterns are too much work only when tokens are longer than a byte."""
+
+    bos_token_id, eos_token_id, special_token_ids = None, 256, (256,)
+
+    def __init__(self) -> None:
+        chance, letters = random.Random(0), string.ascii_lowercase + string.digits + " "
+        words = ["".join(chance.choices(letters, k=chance.randint(2, 12))).encode() for _ in range(_WORDS)]
+        self.tokens = [*(bytes([byte]) for byte in range(256)), b"<end>", *words]
+
+    def __call__(self, text: str) -> list[int]:
+        return list(text.encode())
+
+
+@cache
+def _words() -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_MadeUpWords()))
+
+
+def _problem_on_a_walk(matcher: LLMatcher, steps: int) -> str | None:
+    """Goes a little way into a grammar, since llguidance puts off much of its work until then."""
     chance = random.Random(0)
-    for _ in range(_WALKED_BYTES):
+    for _ in range(steps):
         if matcher.is_error() or matcher.is_stopped():
             break
-        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]
+        allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
         if not allowed:
             break
         matcher.consume_token(chance.choice(allowed))
     return reason_of(matcher) if matcher.is_error() else None
 
 
+def _problem_with(lark: str) -> str | None:
+    return _problem_on_a_walk(new_matcher(_BYTES, lark), _WALKED_BYTES)
+
+
 def _problem_with_schema(schema: dict[str, Any]) -> str | None:
-    return problem_with(f"start: %json {json.dumps(schema)}")
+    lark = f"start: %json {json.dumps(schema)}"
+    if (problem := _problem_with(lark)) or "pattern" not in schema:
+        return problem
+    return _problem_on_a_walk(new_matcher(_words(), lark, fuel=_FUEL_FOR_WORDS), _WALKED_WORDS)
 
 
 def _answer(line: str) -> dict[str, Any]:
@@ -51,9 +79,13 @@ def _answer(line: str) -> dict[str, Any]:
     if tool is not None and not is_strict:
         attempts.append(lambda: writer.in_any_order(pruner.without_failing_properties(pruned)))
         attempts.append(lambda: writer.in_listed_order({"type": "object"}))
+    problem: str | None = "it is not a valid schema"
     for attempt in attempts:
-        lark = attempt()
-        if (problem := problem_with(f"start: {name}\n{lark}")) is None:
+        try:
+            lark = attempt()
+        except (TypeError, AttributeError, RecursionError):  # a keyword has a value of the wrong kind, or goes too deep
+            continue
+        if (problem := _problem_with(f"start: {name}\n{lark}")) is None:
             return {"start": name, "lark": lark, "skipped": sorted(pruner.skipped)}
     return {"problem": problem}
 

@@ -34,7 +34,7 @@ class Link:
                 process_group=0,  # Ctrl-C is for the server, which lets running requests finish
             )
         self._deliver, self._loop = deliver, asyncio.get_running_loop()
-        self.greeting: asyncio.Future[Ready | LoadFailed | None] = self._loop.create_future()
+        self._greeting: asyncio.Future[Ready | LoadFailed | None] = self._loop.create_future()
         self._is_lost = asyncio.Event()
         self._silent_seconds = 0
         # A connection blocks, so each direction has a thread, and an engine that has stalled cannot stall the server.
@@ -45,6 +45,18 @@ class Link:
     def send(self, message: Any) -> None:
         with suppress(RuntimeError):  # the link is closed
             self._sender.submit(self._connection.send, message)
+
+    async def wait_for_greeting(self) -> Ready | LoadFailed | None:
+        """None if the engine has died. Loading may take any time, but not while the process is stopped."""
+        stopped_seconds = 0
+        while not self._greeting.done():
+            await asyncio.wait([self._greeting], timeout=1)
+            with suppress(psutil.Error):
+                is_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+                stopped_seconds = stopped_seconds + 1 if is_stopped else 0
+            if stopped_seconds >= _SECONDS_WHILE_STOPPED:
+                self._process.kill()
+        return self._greeting.result()
 
     async def wait_for_failure(self) -> str:
         """What became of the engine. Seconds are counted and not read off a clock, which jumps after a suspend."""
@@ -91,7 +103,7 @@ class Link:
         self._silent_seconds = 0
         if isinstance(message, Report):
             self._deliver(message)
-        elif not self.greeting.done():
-            self.greeting.set_result(message)
+        elif not self._greeting.done():
+            self._greeting.set_result(message)
         if message is None:
             self._is_lost.set()

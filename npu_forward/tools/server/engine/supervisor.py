@@ -12,6 +12,7 @@ from npu_forward.log import logger
 from npu_forward.tools.server.engine.link import Link
 from npu_forward.tools.server.engine.messages import Load, Ready, Report, Status, WorkOrders, is_last
 from npu_forward.tools.server.failures import RequestError
+from npu_forward.tools.server.options import MAX_PLACES
 
 _LONGEST_PAUSE_SECONDS = 30  # between attempts to restart
 
@@ -20,7 +21,7 @@ class Inbox:
     """News of one request's jobs. It never makes the engine wait, however slowly it is read."""
 
     def __init__(self, answers: int) -> None:
-        self.answers = answers  # its places in the queue
+        self.answers = answers  # that are unfinished
         self._reports: list[dict[int, Any]] = []
         self._failure: RequestError | None = None
         self._awake = asyncio.Event()
@@ -64,7 +65,7 @@ class Supervisor:
         self.restarts = 0
 
     async def wait_until_ready(self) -> None:
-        greeting = await self._link.greeting
+        greeting = await self._link.wait_for_greeting()
         if not isinstance(greeting, Ready):
             status = await self.stop()
             raise ForwardError(greeting.reason if greeting else f"the engine died while loading (status {status})")
@@ -95,7 +96,8 @@ class Supervisor:
     def check_room(self, answers: int, limit: int) -> None:
         if not self.is_up:
             raise self.unavailable()
-        if sum(inbox.answers for inbox in self._inboxes) + answers > limit:
+        wanted = [answers, *(inbox.answers for inbox in self._inboxes)]
+        if sum(min(each, MAX_PLACES) for each in wanted) > limit:
             raise RequestError(429, f"the queue of {limit} is full; try again shortly", "queue_full")
 
     @contextmanager

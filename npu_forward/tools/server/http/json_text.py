@@ -1,31 +1,23 @@
 """JSON in and out."""
 
-import re
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.responses import Response
 
+from npu_forward.runtime.text.json_reading import read_json
 from npu_forward.tools.server.failures import RequestError
 from npu_forward.tools.server.options import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
 
 type Json = dict[str, Any]
 
-# These are looked for once every escaped backslash is out of the way.
-_LONE_HIGH = re.compile(rb"\\u[dD][89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])")
-_LONE_LOW = re.compile(rb"\\u(?<!\\u[dD][89abAB]..\\u)[dD][c-fC-F][0-9a-fA-F]{2}")
-
 
 def read_json_object(body: bytes) -> Json:
-    """Half a surrogate pair, as JavaScript's `slice` leaves one, reads as U+FFFD."""
     body = body.removeprefix(b"\xef\xbb\xbf")
     _check_counts(body)
-    if b"\\ud" in body or b"\\uD" in body:
-        body = body.replace(b"\\\\", b"\\u005c")
-        body = _LONE_LOW.sub(rb"\\ufffd", _LONE_HIGH.sub(rb"\\ufffd", body))
     try:
-        fields = from_json(body, allow_inf_nan=False)
+        fields = read_json(body)
     except ValueError as error:
         raise RequestError(400, f"the request's body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):

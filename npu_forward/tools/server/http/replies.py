@@ -63,7 +63,9 @@ class TextEndpoint:
         written = time.monotonic()
         try:
             async for batch in batches:
-                if batch:
+                if batch and reply.generation.request.prompt_logprobs:  # these chunks can be large
+                    await write(await self._service.in_thread(reply.chunks, batch), reply.generation.is_finished)
+                elif batch:
                     await write(reply.chunks(batch), reply.generation.is_finished)
                 elif time.monotonic() - written > _KEEP_ALIVE_SECONDS:
                     await write(self._dialect.keep_alive, is_last=False)

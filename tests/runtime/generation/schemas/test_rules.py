@@ -62,6 +62,46 @@ def test_an_optional_property_may_come_before_or_after_any_other(tool):
         assert not allows(SEARCH, wrong, tool=tool)
 
 
+CLOSED = SEARCH | {"additionalProperties": False}
+UNTYPED = {"properties": SEARCH["properties"], "required": ["query"]}
+SPELLINGS = {
+    "unknown keywords": SEARCH | {"$id": "urn:search", "x-order": 1, "nullable": True, "example": {}},
+    "counted": SEARCH | {"minProperties": 1, "maxProperties": 3},
+    "no type": UNTYPED,
+    "two types": SEARCH | {"type": ["object", "null"]},
+    "reference": {"type": "object", "$ref": "#/$defs/a~1b", "$defs": {"a/b": CLOSED}},
+    "allOf": {"allOf": [{"$ref": "#/definitions/search"}], "definitions": {"search": CLOSED}},
+    "in two halves": {"allOf": [{"properties": {"limit": SMALL}}, UNTYPED]},
+    "oneOf": {"oneOf": [SEARCH, {"type": "null"}]},
+    "either is required": SEARCH | {"required": [], "anyOf": [{"required": ["query"]}, {"required": ["größe"]}]},
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_the_order_is_free_however_the_object_is_spelt(spelling):
+    schema = SPELLINGS[spelling]
+    assert allows(schema, {"query": "otters", "limit": 3}) and allows(schema, {"limit": 3, "query": "otters"})
+    for wrong in ({"limit": 3}, {"query": "a", "limit": 100}, {"query": "a", "other": 1}):
+        assert not allows(schema, wrong)
+
+
+def test_the_order_is_free_behind_any_pointer_and_under_any_key():
+    schema = {"properties": {"a": SEARCH, "b": {"additionalProperties": {"$ref": "#/properties/a"}, "type": "object"}}}
+    assert allows(schema, {"b": {"first": {"query": "otters", "limit": 3}}})
+    assert not allows(schema, {"b": {"first": {"limit": 3}}})
+
+
+def test_properties_are_counted():
+    schema = SEARCH | {"required": [], "minProperties": 2, "maxProperties": 2}
+    pairs = list({"größe": 1, "query": "a", "limit": 1}.items())
+    assert [allows(schema, dict(pairs[:count])) for count in range(4)] == [False, False, True, False]
+
+
+def test_a_closed_half_of_an_object_still_forbids_the_other_halfs_properties():
+    schema = {"allOf": [CLOSED, {"properties": {"fast": {"type": "boolean"}}}]}
+    assert allows(schema, {"query": "a"}) and not allows(schema, {"query": "a", "fast": True})
+
+
 def test_content_keeps_the_order_of_its_required_properties_and_arguments_need_not():
     schema, backwards = SEARCH | {"required": ["limit", "query"]}, {"query": "a", "limit": 1}
     assert allows(schema, backwards) and not allows(schema, backwards, tool=None)
@@ -89,6 +129,7 @@ def test_whatever_the_rules_allow_fits_the_schema(tool):
 UNENFORCEABLE = [
     ({"type": "string", "pattern": "^(?!\\.)[a-z.]+$"}, "a.b", "pattern: look-around"),
     ({"type": "string", "pattern": "^" + "a?" * 30_000 + "$"}, "a", "pattern: it is longer"),
+    ({"type": "string", "pattern": "^.*[a-m].{30}$"}, "z", "pattern: lexer"),
     ({"type": "array", "uniqueItems": True}, [1], "uniqueItems"),
     ({"type": "string", "format": "file-path"}, "/", "format"),
     ({"type": "int"}, 1, "type"),
@@ -106,7 +147,9 @@ def test_only_what_cannot_be_enforced_is_skipped_unless_the_tool_is_strict(part,
         constraint(schema, "send/mail", is_strict=True)
 
 
-def test_a_schema_that_would_crash_the_compiler_is_refused():
+def test_a_schema_that_would_crash_the_compiler_is_refused_or_for_a_tool_only_outlined():
     chain = {f"d{index}": {"type": "array", "items": {"$ref": f"#/$defs/d{index + 1}"}} for index in range(1300)}
+    schema = {"properties": {"deep": {"$ref": "#/$defs/d0"}, "count": SMALL}, "$defs": chain | {"d1300": {}}}
     with pytest.raises(InputError, match="too complex"):
-        constraint({"$ref": "#/$defs/d0", "$defs": chain | {"d1300": {}}}, tool=None)
+        constraint(schema, tool=None)
+    assert allows(schema, {"deep": [], "count": 1}) and not allows(schema, {"count": "1"})

@@ -1,12 +1,12 @@
 """The body of a chat completion request."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 from pydantic_core import from_json
 
 from npu_forward.errors import bad_field
-from npu_forward.runtime.generation.chat.messages import ChatMessage, ChatSettings, LimitedSchema
+from npu_forward.runtime.generation.chat.messages import ChatMessage, ChatSettings, LimitedSchema, ReasoningEffort
 from npu_forward.runtime.generation.request import Conversation, Request, Schema
 from npu_forward.tools.server.dialects.openai.fields import Fields, SamplingFields
 from npu_forward.tools.server.failures import RequestError
@@ -14,10 +14,13 @@ from npu_forward.tools.server.http.json_text import Json
 from npu_forward.tools.server.options import MAX_MESSAGES, MAX_TOP_LOGPROBS
 
 _ANY_OBJECT: Schema = {"type": "object"}
+_OTHER_STRUCTURES = ("regex", "choice", "grammar", "structural_tag")  # that vLLM's structured_outputs can ask for
+_SWITCH_WORDS = dict.fromkeys(("off", "false", "disable", "disabled"), "none")
+_SWITCH_WORDS |= dict.fromkeys(("on", "true", "enable", "enabled"), "medium")
 
 
 class OpenAiMessage(ChatMessage, Fields):
-    unsupported = {"audio": (), "function_call": (), "images": ([],)}  # noqa: RUF012
+    unsupported = {"audio": (), "function_call": (), "images": ()}  # noqa: RUF012
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
 
@@ -51,23 +54,37 @@ class ResponseFormat(Fields):
 def with_other_servers_names(fields: Json) -> Json:
     """Their ways to ask for a schema or for reasoning, as OpenAI's."""
     ours = dict(fields)
-    if (schema := _other_schema(fields)) is not None:
-        ours["response_format"] = fields.get("response_format") or {"type": "json_schema", "schema": schema}
-    effort, switch = fields.get("reasoning_effort"), fields.get("enable_thinking", fields.get("think"))
-    if effort is None and isinstance(fields.get("reasoning"), dict):
-        effort, switch = fields["reasoning"].get("effort"), fields["reasoning"].get("enabled", switch)
-    if effort is None:
-        effort = ("medium" if switch else "none") if isinstance(switch, bool) else switch
-    ours["reasoning_effort"] = None if effort in ("", "auto", "default") else effort
+    schema = _other_schema(fields)
+    if schema is not None and fields.get("response_format") in (None, {"type": "text"}):
+        ours["response_format"] = {"type": "json_schema", "schema": schema}
+    reasoning = fields["reasoning"] if isinstance(fields.get("reasoning"), dict) else {}
+    settings = [fields.get("reasoning_effort"), reasoning.get("effort"), reasoning.get("enabled")]
+    settings += [fields.get("enable_thinking"), fields.get("think")]
+    ours["reasoning_effort"] = next(filter(None, map(_as_effort, settings)), None)
     return ours
+
+
+def _as_effort(setting: Any) -> str | None:
+    """A word, a switch or a budget of tokens. Anything else, such as "auto", leaves it to the model."""
+    if isinstance(setting, int) and setting >= 0:
+        return "medium" if setting else "none"
+    if not isinstance(setting, str):
+        return None
+    word = setting.lower()
+    return word if word in get_args(ReasoningEffort.__value__) else _SWITCH_WORDS.get(word)
 
 
 def _other_schema(fields: Json) -> Any:
     schema = fields.get("json_schema", fields.get("guided_json"))
-    if structured := fields.get("structured_outputs"):
-        if not isinstance(structured, dict) or not (structured.get("json") or structured.get("json_object")):
-            message = "structured_outputs is supported only with json or json_object"
-            raise RequestError(400, message, "unsupported_parameter", "structured_outputs")
+    if (ollamas := fields.get("format")) == "json":
+        schema = _ANY_OBJECT
+    elif isinstance(ollamas, dict):
+        schema = ollamas
+    structured = fields.get("structured_outputs", {})
+    if not isinstance(structured, dict) or any(structured.get(kind) for kind in _OTHER_STRUCTURES):
+        message = "structured_outputs is supported only with json or json_object"
+        raise RequestError(400, message, "unsupported_parameter", "structured_outputs")
+    if structured.get("json") or structured.get("json_object"):
         schema = structured.get("json") or _ANY_OBJECT
     try:
         return from_json(schema) if isinstance(schema, str) else schema

@@ -5,6 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from npu_forward.errors import bad_field
 from npu_forward.runtime.generation.events import Event, text_of
 from npu_forward.runtime.generation.request import Request
 from npu_forward.runtime.sampling import Logprobs
@@ -14,12 +15,12 @@ from npu_forward.tools.server.dialects.openai.fields import SamplingFields, in_o
 from npu_forward.tools.server.dialects.openai.reply import ChoicesReply
 from npu_forward.tools.server.dialects.openai.wire import validated
 from npu_forward.tools.server.http.json_text import Json
-from npu_forward.tools.server.options import MAX_TOP_LOGPROBS
+from npu_forward.tools.server.options import MAX_COPIED_LOGPROBS, MAX_TOP_LOGPROBS
 from npu_forward.tools.server.service import Service
 
 # Tools and schemas need the chat template.
-_FOR_CHATS_ONLY: dict[str, tuple[Any, ...]] = {"tools": ([],), "response_format": ({"type": "text"},)}
-_FOR_CHATS_ONLY |= dict.fromkeys(("json_schema", "guided_json", "structured_outputs"), ())
+_FOR_CHATS_ONLY: dict[str, tuple[Any, ...]] = {"tools": (), "response_format": ({"type": "text"},)}
+_FOR_CHATS_ONLY |= dict.fromkeys(("json_schema", "guided_json", "structured_outputs", "format"), ())
 
 
 def _is_ids(given: Any) -> bool:
@@ -70,6 +71,9 @@ class CompletionReply(ChoicesReply):
         scores_prompts = fields.echo and fields.logprobs is not None
         request = Request(fields.prompt, fields.options(), fields.n, fields.logprobs, scores_prompts, fields.stream)
         super().__init__(service, fields, request)
+        copies = self.generation.prompt_tokens * (fields.n - 1) * (1 + (fields.logprobs or 0))
+        if scores_prompts and copies > MAX_COPIED_LOGPROBS:
+            raise bad_field("n", f"echo would repeat {copies} logprobs, and the limit is {MAX_COPIED_LOGPROBS}")
         self._echoes: list[_Echo] = []  # by prompt
         if fields.echo:
             for given, answer in zip(fields.prompt, self.generation.answers[:: fields.n], strict=True):

@@ -12,35 +12,36 @@ from npu_forward.tools.server.http.json_text import Json
 from npu_forward.tools.server.options import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 
 Unsupported = Mapping[str, tuple[Any, ...]]  # each field, with the values at which it would change nothing
+EMPTY: tuple[Any, ...] = (None, "", [], {})  # which leave any field unset
 
 _UNSUPPORTED: Unsupported = {
     # OpenAI's
     "audio": (),
     "function_call": ("none", "auto"),
-    "functions": ([],),
-    "modalities": (["text"], []),
+    "functions": (),
+    "modalities": (["text"],),
     "moderation": (),
-    "suffix": ("",),
+    "suffix": (),
     "web_search_options": (),
     # Other servers', which their clients send
     "add_special_tokens": (True,),
     "allowed_token_ids": (),
-    "bad_words": ([],),
+    "bad_words": (),
     "chat_template": (),
-    "documents": ([],),
+    "documents": (),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
-    "grammar": ("",),
+    "grammar": (),
     "guided_choice": (),
     "guided_grammar": (),
     "guided_regex": (),
     "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "lora": ([],),
+    "lora": (),
     "mirostat": (0,),
     "skip_special_tokens": (True,),
     "tfs_z": (0, 1),
     "top_a": (0,),
+    "top_n_sigma": (-1, 0),
     "truncate_prompt_tokens": (0,),
     "typical_p": (0, 1),
     "use_beam_search": (False,),
@@ -69,11 +70,7 @@ _UNSET: dict[str, tuple[Any, ...]] = {
     "min_tokens": (-1,),
     "repetition_penalty": (0,),
     "seed": (-1, 0xFFFFFFFF),
-    "stop": ("", []),
-    "top_k": (-1,),
     "top_logprobs": (-1,),
-    "logit_bias": ([],),
-    "response_format": ({},),
 }
 
 
@@ -86,18 +83,23 @@ class Fields(Shaped):
     @classmethod
     def _refuse_unsupported(cls, fields: Any) -> Any:
         for name in cls.unsupported.keys() & fields.keys() if isinstance(fields, dict) else ():
-            if fields[name] is not None and fields[name] not in cls.unsupported[name]:
+            if fields[name] not in (*EMPTY, *cls.unsupported[name]):
                 raise RequestError(400, f"{name} is not supported by this server", "unsupported_parameter", name)
         return fields
 
 
 def in_our_terms(fields: Json) -> Json:
     """The fields under our names, without those that their values leave unset."""
-    ours = dict(fields)
+    given = {name: value for name, value in fields.items() if value not in EMPTY or name in ("prompt", "messages")}
+    ours = dict(given)
     for name in _OTHER_NAMES.keys() | _UNSET.keys():
-        values = (fields.get(each) for each in _OTHER_NAMES.get(name, [name]))
+        values = (given.get(each) for each in _OTHER_NAMES.get(name, [name]))
         ours[name] = next((value for value in values if value not in (None, *_UNSET.get(name, ()))), None)
-    if fields.get("best_of") not in (None, 1, fields.get("n")):
+    if isinstance(ours.get("top_k"), int):
+        ours["top_k"] = max(ours["top_k"], 0)
+    if ours.get("repeat_last_n") == 0:  # llama.cpp's and Ollama's way to turn the penalty off
+        ours["repetition_penalty"] = None
+    if ours.get("best_of") not in (None, 0, 1, ours.get("n")):
         raise RequestError(400, "best_of is not supported by this server", "unsupported_parameter", "best_of")
     return ours
 

@@ -32,7 +32,10 @@ def tool_with(schema, strict=False):
         {"max_tokens": -1},
         {"n_predict": -1},
         {"num_predict": -2},
-        {"top_k": -1},
+        {"top_k": -2},
+        {"repeat_penalty": 9, "repeat_last_n": 0},
+        {"guided_json": "", "guided_choice": [], "tool_choice": "", "structured_outputs": {"json": None}},
+        {"length_penalty": 1.1, "think": {"type": "adaptive"}, "reasoning_effort": "High"},
         {"repeat_penalty": 0},
         {"stop": ""},
         {"stop": [""]},
@@ -54,6 +57,8 @@ def test_a_value_that_asks_for_nothing_changes_nothing(server, unset):
         ({"repeat_penalty": 9}, {"repetition_penalty": 9}),
         ({"max_tokens": None, "n_predict": 3}, {"max_tokens": 3}),
         ({"logit_bias": [[70, 100]]}, {"logit_bias": {70: 100}}),
+        ({"enable_thinking": "false"}, {"reasoning_effort": "none"}),
+        ({"format": {"const": 7}, "response_format": {"type": "text"}}, {"json_schema": {"const": 7}}),
         ({"think": False}, {"reasoning_effort": "none"}),
         ({"guided_json": {"const": 7}}, {"response_format": {"type": "json_schema", "schema": {"const": 7}}}),
     ],
@@ -92,6 +97,18 @@ def test_a_past_call_with_broken_arguments_reaches_the_prompt(server, arguments)
         return reply(server, messages=HELLO + turns, tools=TOOLS)[1]
 
     assert prompt_tokens(arguments) > prompt_tokens("{}") + len(arguments)
+
+
+def test_a_history_is_the_same_however_loosely_it_is_written(server):
+    def history(call, content, result):
+        past = {"role": "assistant", "content": content, "tool_calls": [call]}
+        return [*HELLO, past, {"role": "tool", "tool_call_id": call["id"], "content": result}]
+
+    call = {"id": "1", "type": "function", "function": {"name": "time", "arguments": '{"zone": "\ufffd"}'}}
+    loose = {"id": 1, "type": "", "name": "time", "arguments": '{"zone": "\\ud83d"}'}
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "output_text", "text": "Wait."}]
+    plain = reply(server, messages=history(call, "Wait.", '{"hour": 9}'))
+    assert reply(server, messages=history(loose, parts, {"hour": 9})) == plain
 
 
 def test_reasoning_in_the_history_is_accepted(server):
