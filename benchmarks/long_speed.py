@@ -24,7 +24,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     given = parser.parse_args()
 
-    model, threads, context, peers = given.model, given.threads, given.tokens + 256, Peers()
+    model, threads, peers = given.model, given.threads, Peers()
+    context = given.tokens + 256  # with room for the answer
     field = [contestants.ours(model, threads, kv, kv=kv) for kv in given.kv]
     if "llama.cpp" in given.peers:
         field += contestants.llama_cpp(peers, model, threads, context=context)
@@ -41,7 +42,8 @@ def main() -> None:
         with contestant:
             timings = [contestant.generate([prompt], 49) for prompt in prompts]
             memory = psutil.Process(contestant.process.pid).memory_info().rss / 1e6
-        prefill, decode = given.tokens / min(each.first for each in timings), max(each.decode_rate for each in timings)
+        prefill = given.tokens / min(timing.first for timing in timings)
+        decode = max(timing.decode_rate for timing in timings)
         print(
             f"| {contestant.runtime} | {contestant.variant} | {prefill:,.0f} | {decode:.1f} | {memory:,.0f} |",
             flush=True,
