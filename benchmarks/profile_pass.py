@@ -14,7 +14,6 @@ from npu_forward.runtime.cache.pages import MAX_ROWS
 from npu_forward.runtime.models.decoder.forward import ForwardPass
 from npu_forward.runtime.models.decoder.mixer import Chunk
 
-
 ROUNDS = 5
 
 

@@ -9,11 +9,14 @@ from npu_forward.kernels.attention.pages import (
     CHANNELS,
     KEY_SIDE,
     PAIRS,
+    SCALE_BYTES,
     SEGMENT,
     SEGMENT_BLOCKS,
+    SQUARE,
     VALUE_SIDE,
     HeadShape,
     Layer,
+    codes_of,
     plain_block,
     slot_of,
     span_of,
@@ -24,13 +27,14 @@ from npu_forward.kernels.program.buffers import ceil_div, round_up
 from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.vector.dots import HAS_WIDE_REGISTERS, accumulate, tile_of
 from npu_forward.kernels.vector.lanes import full_wide, reinterpret
-from npu_forward.kernels.vector.memory import pointer_to, prefetch, store_rows
+from npu_forward.kernels.vector.memory import CACHE_LINE, pointer_to, prefetch, store_rows
 from npu_forward.kernels.vector.types import LANES
 
 TILE = 8 if HAS_WIDE_REGISTERS else 2  # queries that meet a block together
 _SHORT_TILE = TILE // 2
 _SQUARE_PREFETCHES = 2 * PAIRS + 2  # two for each row of a square, and two after the last
 _NO_BLOCK = -1
+_SQUARES_AHEAD = 4  # how far a lone tile prefetches
 
 
 class Work(NamedTuple):
@@ -60,6 +64,7 @@ class QueryTile(NamedTuple):
     own_address: int
     ahead: int  # this tile prefetches the next segment's blocks from this byte on, `pace` bytes at a time
     pace: int
+    is_lone: bool  # whether it has all of the task's queries
 
 
 @compiled
@@ -163,7 +168,8 @@ def next_tile(work: Work, shape: HeadShape, sealed: Any, query: int, queries: in
     end_slot = min(work.seen[2 * last_query + 1] - start, SEGMENT)
     first, end = first_slot // BLOCK, ceil_div(end_slot, BLOCK)
     ahead = query // TILE * _tile_prefetches(shape) * pace
-    return QueryTile(query, count, start, work.blocks + start // BLOCK, first, end, own, own_address, ahead, pace)
+    blocks = work.blocks + start // BLOCK
+    return QueryTile(query, count, start, blocks, first, end, own, own_address, ahead, pace, count == queries)
 
 
 @compiled
@@ -186,6 +192,32 @@ def _multiply_rows(sums: Any, rows: Pointer, stride: int, square: Any, packing: 
 
 
 @compiled
+def _upcoming_square(tile: QueryTile, block: int, side: int, index: int, shape: HeadShape) -> Pointer:
+    """The 16-bit square that a tile will read `_SQUARES_AHEAD` squares after this one.
+
+    A tile reads its keys block by block, then its values index by index, and then the keys of the next segment.
+    """
+    squares, blocks = shape.padded_size // CHANNELS, tile.end - tile.first
+    side_squares = squares * blocks
+    if side == KEY_SIDE:
+        turn = (block - tile.first) * squares + index + _SQUARES_AHEAD
+    else:
+        turn = side_squares + index * blocks + block - tile.first + _SQUARES_AHEAD
+    if side_squares <= turn < 2 * side_squares:
+        index, offset = divmod(turn - side_squares, blocks)
+        return pointer_to(np.uint8, codes_of(tile.blocks[tile.first + offset], VALUE_SIDE, shape) + index * SQUARE)
+    first = tile.first
+    if turn >= side_squares:
+        first, turn = SEGMENT_BLOCKS, turn - 2 * side_squares
+    offset, index = divmod(turn, squares)
+    address = tile.blocks[first + offset]
+    if index == 0:
+        for at in range(0, SCALE_BYTES, CACHE_LINE):
+            prefetch(pointer_to(np.uint8, address + at))
+    return pointer_to(np.uint8, codes_of(address, KEY_SIDE, shape) + index * SQUARE)
+
+
+@compiled
 def _multiply_square(
     sums: Any,
     rows: Pointer,
@@ -197,15 +229,22 @@ def _multiply_square(
     shape: HeadShape,
     packing: Any,
 ) -> Any:
-    """Multiply by square `index` of a block's keys or values, and prefetch part of that block in the next segment."""
+    """Multiply by square `index` of a block's keys or values.
+
+    Several tiles share the prefetching of the next segment. A lone tile at 16 bits, as in decode, is bound by memory,
+    and is faster if it prefetches just ahead of itself, in the order in which it reads.
+    """
     earlier_squares = side * (shape.padded_size // CHANNELS) + index
     ahead = pointer_to(np.uint8, tile.blocks[block + SEGMENT_BLOCKS] + tile.ahead)
     ahead += earlier_squares * _SQUARE_PREFETCHES * tile.pace
     if packing is not None and block != tile.own:
         square = square_of(tile.blocks[block], side, index, shape, packing)
         return _multiply_rows(sums, rows, stride, square, packing, ahead, tile.pace)
+    pace = tile.pace
+    if packing is None and tile.is_lone:
+        ahead, pace = _upcoming_square(tile, block, side, index, shape), CACHE_LINE
     square = square_of(block_at(tile, block), side, index, shape, None)
-    return _multiply_rows(sums, rows, stride, square, None, ahead, tile.pace)
+    return _multiply_rows(sums, rows, stride, square, None, ahead, pace)
 
 
 @compiled
