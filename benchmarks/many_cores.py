@@ -128,9 +128,9 @@ def time_tasks(step: Step) -> np.ndarray:
     run, scratch, words = ENTRY_POINT(step.entry.address), _SCRATCH.ctypes.data, step.words.ctypes.data
     seconds = []
     for task in range(step.tasks):
-        started = time.perf_counter()
+        started = time.thread_time()
         run(task, scratch, words)
-        seconds.append(time.perf_counter() - started)
+        seconds.append(time.thread_time() - started)
     return np.array(seconds)
 
 

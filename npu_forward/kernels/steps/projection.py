@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_forward.kernels.launch.weights import PANEL
+from npu_forward.kernels.program.buffers import ceil_div
 from npu_forward.kernels.program.compiler import Pointer, compiled
+from npu_forward.kernels.program.steps import Count, Step
 from npu_forward.kernels.vector.lanes import (
     absolute,
     butterfly,
@@ -24,6 +26,8 @@ from npu_forward.kernels.vector.lanes import (
 from npu_forward.kernels.vector.memory import CACHE_LINE, load, load_wide, prefetch, prefetch_to_write, store
 from npu_forward.kernels.vector.types import LANES, Vector
 from npu_forward.weight_formats import BYTE_LIMIT
+
+_COLUMNS_PER_TASK = 4096  # of `scale_columns`: one row of logits is wide enough to share among threads
 
 
 class Rotation(NamedTuple):
@@ -156,7 +160,13 @@ def quantise_row(row: int, scratch: Pointer, rows: Pointer, target: Input) -> No
 
 
 @compiled
-def scale_row(row: int, _scratch: Pointer, output: Output, floats: Pointer) -> None:
-    """The step that writes a result as floats (rows, padded width). They may overlay the sums."""
-    for at in range(0, output.width, LANES):
+def scale_columns(task: int, _scratch: Pointer, output: Output, floats: Pointer) -> None:
+    row, part = divmod(task, ceil_div(output.width, _COLUMNS_PER_TASK))
+    first = part * _COLUMNS_PER_TASK
+    for at in range(first, min(first + _COLUMNS_PER_TASK, output.width), LANES):
         store(floats + row * output.width + at, read_output(output, row, at))
+
+
+def scaling_step(output: Output, floats: Pointer, rows: Count) -> Step:
+    """The step that writes a result as floats (rows, padded width). They may overlay the sums."""
+    return Step(scale_columns, output, floats, over=rows, times=ceil_div(output.width, _COLUMNS_PER_TASK))

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.kernels.program.steps import Program, Step
-from npu_forward.kernels.steps.projection import scale_row
+from npu_forward.kernels.program.steps import Program
+from npu_forward.kernels.steps.projection import scaling_step
 from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.models.decoder.families.config import DecoderConfig
 from npu_forward.runtime.models.decoder.layers import Layers
@@ -43,7 +43,7 @@ class DecoderProgram:
         output, divisor = head.output, np.float32(decoder.logits_scaling)
         scaled = output._replace(column_scales=output.column_scales / divisor, bias=output.bias / divisor)
         logits = output.sums.view(np.float32)  # each logit takes the place of its sum
-        steps += [head.launch, Step(scale_row, scaled, logits, over=self._wanted.count)]
+        steps += [head.launch, scaling_step(scaled, logits, self._wanted.count)]
         self.logits: NDArray[np.float32] = logits[:, : decoder.vocab_size]
 
         first_norm, first_entry = entries[0]

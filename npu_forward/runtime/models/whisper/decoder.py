@@ -11,7 +11,7 @@ from npu_forward.kernels.attention.kernel import LogitTap
 from npu_forward.kernels.attention.steps import Span
 from npu_forward.kernels.program.buffers import round_up, zeros
 from npu_forward.kernels.program.steps import Program, Step, count
-from npu_forward.kernels.steps.projection import scale_row
+from npu_forward.kernels.steps.projection import scaling_step
 from npu_forward.kernels.vector.types import LANES
 from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.cache.pages import SequenceCache
@@ -115,6 +115,6 @@ class WhisperDecoder:
             steps += attending + listening + feeding
         projecting, head = stack.project("head", whisper.vocab_size, branch, self._wanted, self._skipped)
         logits = head.output.sums.view(np.float32)  # the int32 sums are scaled in place
-        steps += [*projecting, Step(scale_row, head.output, logits, over=self._wanted.count)]
+        steps += [*projecting, scaling_step(head.output, logits, self._wanted.count)]
         program = Program(self._own.planning_steps() + self._cross.planning_steps() + steps)
         return program, logits[:, : whisper.vocab_size]
