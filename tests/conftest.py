@@ -40,13 +40,15 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def load(checkpoint):
-    """`load(family, split=None, check=False, **options)` is an engine on a tiny checkpoint."""
+    """`load(family, split=None, check=False, **options)` is an engine on a tiny checkpoint, by default int8."""
     with contextlib.ExitStack() as engines:
 
         def load_engine(family="llama", split=None, check=False, **options):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("NPU_PREFILL_SPLIT", split or "")
                 patch.setenv("NPU_BATCH_CHECK", "1" if check else "")
-                return engines.enter_context(Engine.load(checkpoint(family), **{"backend": "cpu"} | options))
+                return engines.enter_context(
+                    Engine.load(checkpoint(family), **{"backend": "cpu", "weights": "int8"} | options)
+                )
 
         yield load_engine

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from npu_forward.errors import first_problem
-from npu_forward.weight_formats import WeightType
+from npu_forward.weight_formats import WeightChoice
 
 MEGABYTE = 1 << 20
 MOST_TOKENS = 1 << 30
@@ -35,8 +35,8 @@ class DeviceOptions(Options):
     """Where launches run. `auto` routes over whatever works; `emulate` pays for padding as an NPU does."""
     kernels: Path | None = None
     """Folder of NPU kernels. Default: the pack's own."""
-    weights: WeightType = "int8"
-    """Weight type for an import. A pack keeps its own."""
+    weights: WeightChoice = "auto"
+    """`auto` takes a pack that is in the store, or else as a rule imports as int6. A pack keeps its own type."""
     threads: int | None = Field(default=None, ge=1, le=256)
     """Default: the physical cores that the process may use."""
 

@@ -19,8 +19,8 @@ def checksums(model, **options):
     return {name: entry.sha256 for name, entry in files.items()}
 
 
-def logits_of(model, **options):
-    with Engine.load(model, backend="cpu", **options) as engine:
+def logits_of(model, weights="int8", **options):
+    with Engine.load(model, backend="cpu", weights=weights, **options) as engine:
         return engine.logits(tiny.PROMPT)
 
 

@@ -19,6 +19,7 @@ class Checkpoint:
     texts: dict[str, str]  # the tokenizer and the chat template, under their names in a pack; either may be absent
     special_tokens: dict[str, str]
     generation_config: dict[str, Any] = field(default_factory=dict)
+    quantised_bits: float | None = None  # that the layers' weights take on average, if they have been quantised
 
     @property
     def names(self) -> set[str]:

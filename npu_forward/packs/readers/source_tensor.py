@@ -27,6 +27,7 @@ class SourceTensor:
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it
     read: RowReader
+    quantised_bits: float | None = None  # of each value in the file, if `read` decodes them from blocks
 
     def entries(self, first: int, end: int) -> NDArray[Any]:
         """`tensor[first:end]`"""

@@ -22,7 +22,7 @@ def check_config(config: dict[str, Any]) -> None:
     kind_of(config).describe(config)
 
 
-def _read(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path) -> Checkpoint:
     if path.is_dir():
         return read_folder(path)
     from npu_forward.packs.readers.gguf.reader import read_gguf
@@ -31,10 +31,15 @@ def _read(path: Path) -> Checkpoint:
 
 
 def write_pack(
-    path: Path, source: Source, content: str, weights: WeightType, text: CalibrationText, folder: Path, replaces: bool
+    checkpoint: Checkpoint,
+    source: Source,
+    content: str,
+    weights: WeightType,
+    text: CalibrationText,
+    folder: Path,
+    replaces: bool,
 ) -> None:
     """`folder` must be locked. `content` is the digest of the checkpoint's files."""
-    checkpoint = _read(path)
     with writing(folder, replaces) as writer, closing(Team(usable_cores())) as team:
         calibration = kind_of(checkpoint.config).convert(checkpoint, writer, team, weights, text)
         for name, file_text in checkpoint.texts.items():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from npu_forward.errors import ModelError
 from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.tasks import Task
+from npu_forward.weight_formats import WeightType
 
 
 class ModelKind(NamedTuple):
@@ -17,6 +18,7 @@ class ModelKind(NamedTuple):
     used_by: str  # the command
     describer: str  # (config): its description, or a ModelError
     converter: str  # (checkpoint, writer, team, weights, text): writes the tensors, and returns the calibration
+    only_weight_type: WeightType | None = None  # None if it can be imported as any
 
     @property
     def describe(self) -> Callable[[dict[str, Any]], object]:
@@ -28,7 +30,9 @@ class ModelKind(NamedTuple):
 
 
 KINDS = [
-    ModelKind(Task.TRANSCRIBE, ("whisper",), "npu-transcribe", "whisper.config:describe", "whisper.convert:convert"),
+    ModelKind(
+        Task.TRANSCRIBE, ("whisper",), "npu-transcribe", "whisper.config:describe", "whisper.convert:convert", "int8"
+    ),
     ModelKind(Task.GENERATE, None, "npu-run", "decoder.families:describe", "decoder.calibration.convert:convert"),
 ]
 

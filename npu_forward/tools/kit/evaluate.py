@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
@@ -13,6 +13,7 @@ from npu_forward.runtime.options import LoadOptions
 from npu_forward.tools.command import Loading, LogFormat, ModelName, given
 
 _CACHE_SETTINGS = ("kv", "kv_keys", "kv_group")
+_UNMEASURABLE = ("kv_budget", "sparse_prefill")
 _LINES = {
     "tokens": "tokens                {:,}",
     "perplexity": "perplexity            {:.3f}",
@@ -22,6 +23,10 @@ _LINES = {
     "same_top_token": "same top token        {:.1%}",
 }
 AtLeastTwo = Annotated[int, Parameter(validator=validators.Number(gte=2))]
+
+
+def _changes_cache(options: dict[str, Any]) -> bool:
+    return any(options.get(name) not in (None, LoadOptions.model_fields[name].default) for name in _CACHE_SETTINGS)
 
 
 def eval_(
@@ -57,17 +62,18 @@ def eval_(
     except UnicodeDecodeError as error:
         raise InputError(f"{text} is not UTF-8 text ({error.reason} at byte {error.start})") from None
     options = given(loading) | {"speculate": "off", "draft": None}
-    for name in filter(options.get, ("kv_budget", "sparse_prefill")):
-        raise InputError(f"eval cannot measure {name}: it scores every position of a prompt, as if read in order")
-    plain = {name: value for name, value in options.items() if name not in (*_CACHE_SETTINGS, "weights")}
-    changes_cache = any(
-        options.get(name) not in (None, LoadOptions.model_fields[name].default) for name in _CACHE_SETTINGS
-    )
+    for name in _UNMEASURABLE:
+        if options.get(name):
+            raise InputError(f"eval cannot measure {name}: it scores every position of a prompt, as if read in order")
+    reference_options = {name: value for name, value in options.items() if name not in _CACHE_SETTINGS}
+    reference_options["weights"] = "int8"
     with ExitStack() as engines:
-        engine, reference = engines.enter_context(Engine.load(model, **options)), None
-        if against or changes_cache:
-            reference = engines.enter_context(Engine.load(against or engine.pack.folder, **plain))
-        window = min(window, *(each.batcher.forward.context for each in (engine, reference or engine)))
+        engine = engines.enter_context(Engine.load(model, **options))
+        window = min(window, engine.batcher.forward.context)
+        reference = None
+        if against or _changes_cache(options):
+            reference = engines.enter_context(Engine.load(against or engine.pack.folder, **reference_options))
+            window = min(window, reference.batcher.forward.context)
         result = evaluate(engine, windows_of(engine, content, window, tokens), reference)
     values = {name: value for name, value in asdict(result).items() if value is not None}
     print(json.dumps(values) if as_json else "\n".join(_LINES[name].format(value) for name, value in values.items()))

@@ -14,7 +14,7 @@ from npu_forward.paths import user_path
 from npu_forward.runtime.options import DeviceOptions
 from npu_forward.settings import read_settings
 from npu_forward.tools.command import DeviceLoading, LogFormat, ModelName
-from npu_forward.weight_formats import WeightType
+from npu_forward.weight_formats import WeightChoice
 
 if TYPE_CHECKING:
     from npu_forward.runtime.device.route_survey import Curves
@@ -31,7 +31,7 @@ def kernels(
     python: str | None = None,
     output: Annotated[Path | None, Parameter(alias="-o")] = None,
     narrow_design: Path | None = None,
-    weights: WeightType = "int8",
+    weights: WeightChoice = "auto",
     log_format: LogFormat = "text",
 ) -> None:
     """Build the NPU kernel families for a model, and print their folder.

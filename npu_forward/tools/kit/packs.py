@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from npu_forward.errors import ModelError
 from npu_forward.settings import read_settings
 from npu_forward.tools.command import LogFormat
-from npu_forward.weight_formats import WeightType
+from npu_forward.weight_formats import WeightChoice
 
 if TYPE_CHECKING:
     from npu_forward.packs.store import Store
@@ -28,7 +28,7 @@ def import_(
     /,
     *,
     output: Annotated[Path | None, Parameter(alias="-o")] = None,
-    weights: WeightType = "int8",
+    weights: WeightChoice = "auto",
     calibration: Path | None = None,
     log_format: LogFormat = "text",
 ) -> None:
@@ -42,6 +42,7 @@ def import_(
         A new or empty folder for the pack. Default: the store.
     weights
         Fewer bits make a pack smaller, faster and less accurate. int4 takes longest to import.
+        auto takes the type of a pack that is in the store, or else as a rule int6.
     calibration
         A UTF-8 text like those that the model will meet. Default: built-in prose, code and chats.
     """

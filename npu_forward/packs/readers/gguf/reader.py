@@ -65,7 +65,18 @@ def read_gguf(path: Path) -> Checkpoint:
         texts={name: text for name, text in texts.items() if text},
         special_tokens=vocabulary.special_tokens(),
         generation_config={"eos_token_id": vocabulary.end_ids()},
+        quantised_bits=_quantised_bits(tensors),
     )
+
+
+def _quantised_bits(tensors: dict[str, SourceTensor]) -> float | None:
+    """The mean over the layers' quantised weights. A file keeps its embedding and head in a type of their own."""
+    sizes, bits = [], []
+    for name, tensor in tensors.items():
+        if name.startswith("blk.") and tensor.quantised_bits:
+            sizes.append(math.prod(tensor.shape))
+            bits.append(tensor.quantised_bits)
+    return float(np.average(bits, weights=sizes)) if sizes else None
 
 
 def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, SourceTensor]]:
@@ -97,7 +108,9 @@ def _tensor(path: Path, stored: gguf.ReaderTensor) -> SourceTensor:
             raise ModelError(f"{name} has the GGUF type {kind.name}, which is not supported") from None
 
     # A block's scale is a float16, so a table that is kept in floats needs no wider type.
-    return SourceTensor(name, shape, "F16" if len(shape) > 1 else kind.name, read)
+    dtype = "F16" if len(shape) > 1 else kind.name
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return SourceTensor(name, shape, dtype, read, quantised_bits=8 * block_bytes / block_values)
 
 
 def _as_published(tensor: SourceTensor, config: dict[str, Any]) -> tuple[str, SourceTensor]:
