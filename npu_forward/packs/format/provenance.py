@@ -16,7 +16,7 @@ from npu_forward.files import write_whole
 from npu_forward.packs.format.manifest import read_json
 from npu_forward.packs.format.names import MANIFEST, PROVENANCE
 
-_EDITABLE = ("kernel_families",)  # of the manifest, as they change no answer
+_EDITABLE = ("kernel_families",)  # fields of the manifest that its digest leaves out, as they change no answer
 
 
 class Provenance(BaseModel):

@@ -27,9 +27,14 @@ DTYPES: dict[str, np.dtype[Any]] = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def _place_in_file(tensor: NDArray[Any]) -> tuple[bool, int]:
+    """The format allows no gaps. So tensors of uneven size go last, and wider elements before narrower ones."""
+    return tensor.nbytes % _ALIGNMENT != 0, -tensor.itemsize
+
+
 def serialise(tensors: Mapping[str, NDArray[Any]]) -> Iterator[bytes | memoryview]:
-    """The file's bytes. The format allows no gaps, so tensors of uneven size go last to keep the rest aligned."""
-    ordered = sorted(tensors.items(), key=lambda item: (item[1].nbytes % _ALIGNMENT != 0, -item[1].itemsize))
+    """The file's bytes."""
+    ordered = sorted(tensors.items(), key=lambda item: _place_in_file(item[1]))
     header, offset = {}, 0
     for name, tensor in ordered:
         span = [offset, offset + tensor.nbytes]

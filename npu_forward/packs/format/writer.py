@@ -96,7 +96,7 @@ class PackWriter:
                 file.write(part)
             file.flush()
             os.fsync(file.fileno())
-            # Pages cached by writing are small. Read afresh through the mapping, they can be huge.
+            # Writing leaves the file cached in small pages. Dropping those lets the mapping read it into huge ones.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             self._files[name] = FileEntry(size=file.tell(), sha256=digest.hexdigest())
 

@@ -24,10 +24,18 @@ def _blocks(size: int, step: int = _BLOCK) -> list[slice]:
     return [slice(first, min(first + step, size)) for first in range(0, size, step)]
 
 
+def _run_blocks(pool: ThreadPoolExecutor, work: Callable[[slice], None], blocks: list[slice]) -> None:
+    if len(blocks) == 1:
+        work(blocks[0])
+    else:
+        list(pool.map(work, blocks))
+
+
 @contextmanager
-def _workers() -> Iterator[Callable[[Callable[[slice], None], list[slice]], object]]:
+def _workers() -> Iterator[ThreadPoolExecutor]:
+    """A thread for each core, while BLAS is kept to one thread in each."""
     with _controller().limit(limits=1, user_api="blas"), ThreadPoolExecutor(usable_cores()) as pool:
-        yield lambda work, blocks: list(pool.map(work, blocks) if len(blocks) > 1 else map(work, blocks))
+        yield pool
 
 
 def gram(rows: Matrix) -> Matrix:
@@ -38,19 +46,18 @@ def gram(rows: Matrix) -> Matrix:
         product[band, : band.stop] = rows[:, band].T @ rows[:, : band.stop]
         product[: band.start, band] = product[band, : band.start].T
 
-    with _workers() as run:
-        run(fill, _blocks(len(product))[::-1])
+    with _workers() as pool:
+        _run_blocks(pool, fill, _blocks(len(product))[::-1])  # the largest first
     return product
 
 
 def transpose(matrix: Matrix) -> Matrix:
+    """In place, for a square matrix."""
     blocks = _blocks(len(matrix))
     for index, rows in enumerate(blocks):
         for columns in blocks[: index + 1]:
-            matrix[rows, columns], matrix[columns, rows] = (
-                matrix[columns, rows].T.copy(),
-                matrix[rows, columns].T.copy(),
-            )
+            below, above = matrix[rows, columns].copy(), matrix[columns, rows].copy()
+            matrix[rows, columns], matrix[columns, rows] = above.T, below.T
     return matrix
 
 
@@ -65,12 +72,14 @@ def unit_lower_factor(matrix: Matrix) -> Matrix:
         if inverse is not None:
             matrix[band, columns] = inverse @ matrix[band, columns]
 
-    with _workers() as run:
+    with _workers() as pool:
         for band in _blocks(len(matrix))[::-1]:
             eliminate(band, None, band)
-            upper = np.linalg.cholesky(matrix[band, band][::-1, ::-1].astype(np.float64))[::-1, ::-1]
+            # Cholesky on the reversed block gives the upper triangle U for which the block is U @ U.T.
+            reversed_block = matrix[band, band][::-1, ::-1].astype(np.float64)
+            upper = np.linalg.cholesky(reversed_block)[::-1, ::-1]
             matrix[band, band] = upper.T
             inverse = np.linalg.inv(upper).astype(np.float32)
-            run(functools.partial(eliminate, band, inverse), _blocks(band.start, 4 * _BLOCK))
+            _run_blocks(pool, functools.partial(eliminate, band, inverse), _blocks(band.start, 4 * _BLOCK))
     matrix /= matrix.diagonal().copy()[:, None]
     return matrix

@@ -104,9 +104,13 @@ class ProjectionRecipe:
     own_inputs: bool = False  # whether each matrix has an input of its own, and so its own statistics
 
     def shapes(self) -> Shapes:
-        layers = [layer for matrix in range(self.matrices) for layer in self._layers(matrix).items()]
-        weights: Shapes = {f"{layer}.weight": (rows, self.inputs) for layer, rows in layers}
-        return weights | {f"{layer}.bias": (rows,) for layer, rows in layers if self.has_bias}
+        shapes: Shapes = {}
+        for matrix in range(self.matrices):
+            for layer, rows in self._layers(matrix).items():
+                shapes[f"{layer}.weight"] = (rows, self.inputs)
+                if self.has_bias:
+                    shapes[f"{layer}.bias"] = (rows,)
+        return shapes
 
     def new_statistics(self) -> list[InputStatistics]:
         return [InputStatistics(round_up(self.inputs, PANEL)) for _ in range(self.matrices if self.own_inputs else 1)]
@@ -150,7 +154,11 @@ class ProjectionRecipe:
         return np.concatenate([padded(checkpoint.floats(f"{layer}.bias"), multiple) for layer in self._layers(matrix)])
 
     def _column_squares(self, checkpoint: Checkpoint, matrices: Sequence[int]) -> NDArray[np.float64]:
-        """Each fused layer counts the same: values have far smaller weights than queries, and matter no less."""
+        """The sum of each input's squared weights.
+
+        Each fused layer is normalised first: the value projection's weights are far smaller than the query's, and
+        matter no less.
+        """
         squares = np.zeros((len(self.layers), self.inputs))
         for matrix in matrices:
             for total, (layer, outputs) in zip(squares, self._layers(matrix).items(), strict=True):
@@ -160,6 +168,7 @@ class ProjectionRecipe:
         return np.asarray((squares / np.maximum(squares.sum(axis=1, keepdims=True), 1e-30)).sum(axis=0))
 
     def _blocks(self, checkpoint: Checkpoint, matrix: int, multiple: int) -> Iterator[NDArray[np.float32]]:
+        """The fused layers' rows in order, in whole panels but for the last block."""
         carried = np.empty((0, self.inputs), np.float32)  # rows that do not fill a panel yet
         for layer, outputs in self._layers(matrix).items():
             for rows in _row_slices(outputs, self.inputs, multiple):

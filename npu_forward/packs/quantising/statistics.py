@@ -10,7 +10,7 @@ from npu_forward.packs.quantising.matrices import Matrix, gram
 
 _PRIOR_ROWS = 8  # neutral statistics count as this many rows, which matters only for a rarely chosen expert
 _LOUDEST_ROW = 16  # times the median row's energy
-_SHRINKAGE = 2.0
+_SHRINKAGE = 2.0  # how far the covariance leans to its diagonal when there are as many rows as channels
 
 
 class InputProfile(NamedTuple):
@@ -40,7 +40,8 @@ class InputStatistics:
 
     def profile(self, column_squares: Callable[[], NDArray[np.float64]], with_covariance: bool) -> InputProfile:
         """Neutral if no row came. `column_squares` gives those of the weights. Uses up the rows."""
-        rows, self._rows = np.concatenate(self._rows), self._rows[:1]
+        rows = np.concatenate(self._rows)
+        del self._rows[1:]  # the first is the empty one
         if not rows.any():
             return InputProfile.neutral(self._width, with_covariance)
         weights = _quieting(np.einsum("ij,ij->i", rows, rows))
@@ -64,10 +65,13 @@ def _smoothing(squares: NDArray[np.float32], rows: int, weight_squares: NDArray[
 
 
 def _covariance(rows: Matrix, smoothing: NDArray[np.float32]) -> Matrix:
-    rows *= np.sqrt(_quieting(np.einsum("ij,ij,j->i", rows, rows, smoothing**-2)))[:, None]
+    """Overwrites `rows`."""
+    smoothed_energies = np.einsum("ij,ij,j->i", rows, rows, smoothing**-2)
+    rows *= np.sqrt(_quieting(smoothed_energies))[:, None]
     moments = gram(rows)
-    # A short text shows each channel's size well, and its ties to the others poorly: lean to the diagonal.
+    # A short text shows each channel's variance well and its correlations poorly, so the diagonal is strengthened.
     diagonal = np.einsum("ii->i", moments)
     lean = _SHRINKAGE * max(len(moments) / len(rows), 0.1)
-    diagonal += lean * diagonal + 0.01 * np.mean(diagonal / smoothing**2) * smoothing**2
+    damping = 0.01 * np.mean(diagonal / smoothing**2) * smoothing**2  # keeps the matrix positive definite
+    diagonal += lean * diagonal + damping
     return moments

@@ -31,12 +31,13 @@ SPLITS = {
     **{name: [_plain_words(r"\p{N}")] for name in _QWEN},
 }
 _TAKE_WHOLE_WORDS = (*_LLAMA3, "tekken", "gpt-4o")
-START_BY_DEFAULT = (*_LLAMA3, "tekken")  # with a BOS token
+START_BY_DEFAULT = (*_LLAMA3, "tekken")  # these put a BOS token before a text unless the file says otherwise
 
 
 def byte_level(ids: dict[str, int], merges: Iterable[str], splitting: str) -> Tokenizer:
     """Each merge is two tokens with a space between them."""
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    parted = [merge.partition(" ") for merge in merges]
+    pairs = [(left, right) for left, _, right in parted]
     tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting in _TAKE_WHOLE_WORDS, byte_level=True))
     if splitting in _QWEN:
         tokenizer.normalizer = normalizers.NFC()

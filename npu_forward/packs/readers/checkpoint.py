@@ -38,7 +38,8 @@ class Checkpoint:
 
     def floats(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
         tensor = self.tensors[name]
-        values = np.ascontiguousarray(tensor.entries(*rows.indices(tensor.shape[0])[:2]), np.float32)
+        first, end, _ = rows.indices(tensor.shape[0])
+        values = np.ascontiguousarray(tensor.entries(first, end), np.float32)
         if not np.isfinite(values).all():
             raise ModelError(f"{tensor.label} holds NaN or infinite values; the checkpoint is damaged")
         return values

@@ -23,8 +23,16 @@ TOKENIZER_PARTS = [_VOCABULARY, _MERGES, _ADDED_TOKENS]  # read only where there
 # Those files do not say how text is cut into words. That follows from the architecture.
 _SPLITTINGS = {"whisper": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2", "qwen3_moe": "qwen2"}
 DESCRIPTIONS = [  # the other small files that are read
-    *(CONFIG, INDEX, ADAPTER, TOKENIZER, CHAT_TEMPLATE, _TOOL_TEMPLATE),
-    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.json"),
+    CONFIG,
+    INDEX,
+    ADAPTER,
+    TOKENIZER,
+    CHAT_TEMPLATE,
+    _TOOL_TEMPLATE,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
 ]
 
 
@@ -84,9 +92,11 @@ def read_folder(folder: Path) -> Checkpoint:
 
 
 def _is_there(path: Path) -> bool:
-    if there := path.exists() or path.is_symlink():
-        refuse_stand_in(path)
-    return there
+    """A dangling link or a pointer in the file's place is an error."""
+    if not (path.exists() or path.is_symlink()):
+        return False
+    refuse_stand_in(path)
+    return True
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -154,7 +164,8 @@ def _tensors(path: Path) -> dict[str, SourceTensor]:
     refuse_stand_in(path)
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:  # the library checks the header and the size
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_bytes))
             start = file.tell()
     except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot read {path} ({error}); download it again") from None

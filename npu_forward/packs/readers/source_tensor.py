@@ -13,6 +13,7 @@ from npu_forward.errors import ModelError
 
 RowReader = Callable[[int, int], NDArray[Any]]
 
+# MXFP4's numbers: E2M1 is a 4-bit float, and E8M0 a power of two.
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 _E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=1)  # of each byte, low nibble first
 _E8M0 = np.append(np.exp2(np.arange(255) - 127.0), np.nan).astype(np.float32)
@@ -35,10 +36,14 @@ class SourceTensor:
         return self.read(first * rows, end * rows).reshape(end - first, *self.shape[1:])
 
     def __getitem__(self, index: int) -> Self:
-        if len(self.shape) == 2:
-            return replace(self, shape=self.shape[1:], read=lambda a, b: self.read(index, index + 1)[0, a:b])
         start = index * math.prod(self.shape[1:-1])
-        return replace(self, shape=self.shape[1:], read=lambda a, b: self.read(start + a, start + b))
+
+        def read(first: int, end: int) -> NDArray[Any]:
+            if len(self.shape) == 2:  # the entry is a vector, whose rows are the elements of one row here
+                return self.read(index, index + 1)[0, first:end]
+            return self.read(start + first, start + end)
+
+        return replace(self, shape=self.shape[1:], read=read)
 
     def rows(self, first: int, count: int, step: int = 1) -> Self:
         """Of a vector or a matrix."""

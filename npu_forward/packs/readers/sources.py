@@ -25,9 +25,11 @@ class DownloadError(ModelError):
 
 def gguf_parts(name: str) -> list[str]:
     """All files of the model that a GGUF file is, or is any one part of."""
-    if not (match := _SPLIT.fullmatch(name)):
+    match = _SPLIT.fullmatch(name)
+    if match is None:
         return [name]
-    return [f"{match[1]}-{part:05}-of-{match[2]}.gguf" for part in range(1, max(int(match[2]), 1) + 1)]
+    stem, total = match.groups()
+    return [f"{stem}-{part:05}-of-{total}.gguf" for part in range(1, max(int(total), 1) + 1)]
 
 
 def _descriptions_for(folder: Path) -> list[str]:
@@ -37,7 +39,8 @@ def _descriptions_for(folder: Path) -> list[str]:
 def checkpoint_files(path: Path) -> list[Path]:
     """The files of a checkpoint folder, or the parts of a GGUF file."""
     if path.is_dir():
-        files = [*(path / name for name in _descriptions_for(path)), *sorted(path.glob("*.safetensors"))]
+        files = [path / name for name in _descriptions_for(path)]
+        files += sorted(path.glob("*.safetensors"))
     else:
         files = [Path(part) for part in gguf_parts(str(path))]
     return [file for file in files if file.is_file()]

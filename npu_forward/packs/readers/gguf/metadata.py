@@ -49,9 +49,15 @@ _ROPE_KEYS = {
     "rope.scaling.yarn_truncate": "truncate",
 }
 _OTHER_KEYS = [  # read where they are needed, or implied by the tensors' shapes
-    *("attention.sliding_window", "rope.dimension_count", "attention.value_length", "attention.causal"),
-    *("vocab_size", "rope.scaling.finetuned", "tensor_data_layout"),
+    "attention.sliding_window",
+    "attention.value_length",
+    "attention.causal",
+    "rope.dimension_count",
+    "rope.scaling.finetuned",
+    "tensor_data_layout",
+    "vocab_size",
 ]
+_KNOWN_KEYS = {*_CONFIG_KEYS, *_ROPE_KEYS, *_OTHER_KEYS}
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _GEMMA_27B_LAYERS = 62
 
@@ -68,10 +74,9 @@ def config_of(
             f"the GGUF architecture {architecture!r} is not supported; these are: {', '.join(_MODEL_TYPES)}"
         )
     own = {key.partition(".")[2]: value for key, value in fields.items() if key.startswith(f"{architecture}.")}
-    if unknown := [
-        key for key, value in own.items() if value and key not in (*_CONFIG_KEYS, *_ROPE_KEYS, *_OTHER_KEYS)
-    ]:
-        raise ModelError(f"the GGUF key {architecture}.{unknown[0]} is not supported")
+    for key, value in own.items():
+        if value and key not in _KNOWN_KEYS:
+            raise ModelError(f"the GGUF key {architecture}.{key} is not supported")
     if own.get("attention.causal") is False:
         raise ModelError("the GGUF file holds an embedding model, which cannot generate text")
     config = {name: own[key] for key, name in _CONFIG_KEYS.items() if key in own}
@@ -92,7 +97,8 @@ def config_of(
         "rope_scaling": _rope_scaling(architecture, own, factors),
         "norm_topk_prob": True,
     }
-    if architecture == "gemma3":  # the file does not say, so llama.cpp also tells the one exception by its depth
+    if architecture == "gemma3":
+        # Only the 27B model scales its queries differently. The file does not say so; llama.cpp goes by the depth too.
         is_27b = config.get("num_hidden_layers") == _GEMMA_27B_LAYERS
         config["query_pre_attn_scalar"] = config["hidden_size"] / config["num_attention_heads"] if is_27b else head_dim
     if isinstance(pattern := config.get("sliding_window_pattern"), list):
@@ -103,11 +109,16 @@ def config_of(
 
 def _rope_scaling(architecture: str, own: dict[str, Any], factors: dict[str, list[float]]) -> dict[str, Any]:
     rope = {name: own[key] for key, name in _ROPE_KEYS.items() if key in own}
-    each, short, long = map(factors.get, ROPE_TENSORS)
+    divisors, short, long = map(factors.get, ROPE_TENSORS)
     # llama.cpp multiplies the cosines and sines by attn_factor. With YaRN, that comes on top of YaRN's own factor.
     magnitude = rope.pop("attn_factor", None)
-    if each:  # Llama 3's scaling, as a divisor for each frequency
-        return {"rope_type": "longrope", "short_factor": each, "long_factor": each, "attention_factor": magnitude or 1}
+    if divisors:  # Llama 3's scaling has one for each frequency, which is longrope with both sets alike
+        return {
+            "rope_type": "longrope",
+            "short_factor": divisors,
+            "long_factor": divisors,
+            "attention_factor": magnitude or 1,
+        }
     if short or long:
         return rope | {
             "rope_type": "longrope",

@@ -35,7 +35,8 @@ _LAYER_NAMES = {
     **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down", "gate_up")},
 }
 _OWN_LAYER_NAMES = {"phi3": {"ffn_up": "mlp.gate_up_proj"}, "gemma3_text": {"ffn_norm": "pre_feedforward_layernorm"}}
-_PAIRS_NEIGHBOURS = ("llama", "granite", "granitemoe")  # in rope, so llama.cpp reordered the rows of Q and K
+# In these, llama.cpp's rope turns neighbouring channels together, so its converter reorders the rows of Q and K.
+_PAIRS_NEIGHBOURS = ("llama", "granite", "granitemoe")
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 
 
@@ -114,19 +115,24 @@ def _tensor(path: Path, stored: gguf.ReaderTensor) -> SourceTensor:
 
 
 def _as_published(tensor: SourceTensor, config: dict[str, Any]) -> tuple[str, SourceTensor]:
-    """A tensor that is not known keeps its name, by which it is then refused."""
+    """The tensor's name on the hub, and its values as they are there. An unknown name is kept, to be refused later."""
     family = config["model_type"]
     if not (match := _NAME.fullmatch(tensor.label)):
         return tensor.label, tensor
     layer, role, part = match.groups()
-    name = (_LAYER_NAMES | _OWN_LAYER_NAMES.get(family, {}) if layer else _OUTER_NAMES).get(role, role)
-    name = f"model.layers.{layer}.{name}" if layer else name
+    if layer:
+        layer_names = _LAYER_NAMES | _OWN_LAYER_NAMES.get(family, {})
+        name = f"model.layers.{layer}.{layer_names.get(role, role)}"
+    else:
+        name = _OUTER_NAMES.get(role, role)
     if family in _PAIRS_NEIGHBOURS and role in ("attn_q", "attn_k"):
         tensor = _with_halves_apart(tensor, config["head_dim"])
     if family == "gemma3_text" and role.endswith("norm"):  # llama.cpp has added Gemma's 1 already
         read = tensor.read
         tensor = replace(tensor, read=lambda first, end: read(first, end) - 1)
-    return name if role == "attn_sinks" else f"{name}.{part}", tensor
+    if role == "attn_sinks":  # a bare parameter on the hub, with no ".weight"
+        return name, tensor
+    return f"{name}.{part}", tensor
 
 
 def _with_halves_apart(tensor: SourceTensor, head_dim: int) -> SourceTensor:

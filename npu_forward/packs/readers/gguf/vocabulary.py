@@ -16,16 +16,17 @@ class GgufVocabulary:
         self._is_phi3 = fields.get("general.architecture") == "phi3"
         self._keys = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
         self.tokens: list[str] = self._keys.get("tokens", [])
+        # Backwards, so that a token that is listed twice keeps its first id.
         self._ids = {token: index for index, token in reversed(list(enumerate(self.tokens)))}
 
     def special_tokens(self) -> dict[str, str]:
-        roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-        return {
-            f"{ours}_token": self.tokens[at] for ours, theirs in roles.items() if (at := self._id(theirs)) is not None
-        }
+        roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+        ids = {name: self._id(role) for name, role in roles.items()}
+        return {name: self.tokens[index] for name, index in ids.items() if index is not None}
 
     def end_ids(self) -> list[int]:
-        return [at for role in ("eos", "eot", "eom") if (at := self._id(role)) is not None]
+        ids = [self._id(role) for role in ("eos", "eot", "eom")]
+        return [index for index in ids if index is not None]
 
     def tokenizer_json(self) -> str:
         kind, splitting = self._keys.get("model"), self._keys.get("pre")
@@ -41,7 +42,8 @@ class GgufVocabulary:
             raise ModelError(f"the GGUF file's vocabulary is not valid: {error}") from None
         tokenizer.add_tokens(self._added_tokens(strips=self._is_phi3 and kind == "llama"))
         start = self._id("bos")
-        if start is not None and self._keys.get("add_bos_token", kind == "llama" or splitting in START_BY_DEFAULT):
+        starts_by_default = kind == "llama" or splitting in START_BY_DEFAULT
+        if start is not None and self._keys.get("add_bos_token", starts_by_default):
             tokenizer.post_processor = processors.TemplateProcessing([{"ids": [start]}, {"seq": "A"}])
         return tokenizer.to_str()
 
@@ -63,8 +65,11 @@ class GgufVocabulary:
         """SentencePiece joins the two neighbours that make the best-scored piece, which a list of merges can say."""
         ids, scores = self._ids, self._keys["scores"]
         best_first = sorted(ids, key=lambda piece: (-scores[ids[piece]], ids[piece]))
-        cuts = ((piece[:at], piece[at:]) for piece in best_first for at in range(len(piece) - 1, 0, -1))
-        merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+        merges = []
+        for piece in best_first:
+            for cut in reversed(range(1, len(piece))):
+                if piece[:cut] in ids and piece[cut:] in ids:
+                    merges.append((piece[:cut], piece[cut:]))
         unknown = self.special_tokens().get("unk_token")
         tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]

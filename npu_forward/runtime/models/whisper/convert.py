@@ -17,10 +17,11 @@ from npu_forward.runtime.models.calibration import CalibrationText
 from npu_forward.runtime.models.whisper.config import TAPS, WINDOW_POSITIONS, WhisperConfig, describe
 
 _BLOCK_ROWS = 1024
+_UNBIASED = ("k_proj", "embed_tokens")
 
 
 def _relative(sizes: NDArray[np.floating]) -> NDArray[np.floating]:
-    """Over their mean, and never so small that a dead channel gets an extreme smoothing factor."""
+    """Divided by their mean, and never so small that a dead channel gets an extreme smoothing factor."""
     return np.maximum(sizes / (sizes.mean() or 1), 0.01)
 
 
@@ -54,16 +55,14 @@ class NormedRecipe:
     inputs: int
     norm: str
     layers: dict[str, int]  # the checkpoint's name, without ".weight", and the number of outputs
-    # For logits, which any common offset leaves the same. Whisper's embeddings are mostly their shared mean.
+    # Whether the mean row is taken out. That moves all logits alike, and Whisper's embeddings are mostly their mean.
     centred: bool = False
 
     def shapes(self) -> Shapes:
         shapes: Shapes = {f"{self.norm}.weight": (self.inputs,), f"{self.norm}.bias": (self.inputs,)}
         shapes |= {f"{layer}.weight": (rows, self.inputs) for layer, rows in self.layers.items()}
-        unbiased = ("k_proj", "embed_tokens")
-        return shapes | {
-            f"{layer}.bias": (rows,) for layer, rows in self.layers.items() if not layer.endswith(unbiased)
-        }
+        shapes |= {f"{layer}.bias": (rows,) for layer, rows in self.layers.items() if not layer.endswith(_UNBIASED)}
+        return shapes
 
     def write(self, checkpoint: Checkpoint, writer: PackWriter, team: Team) -> None:
         gain, shift = checkpoint.floats(f"{self.norm}.weight"), checkpoint.floats(f"{self.norm}.bias")

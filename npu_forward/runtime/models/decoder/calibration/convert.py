@@ -123,8 +123,9 @@ def _write_tensors(
     passages: list[list[int]],
     weight_format: WeightFormat,
 ) -> None:
-    if sum(name.endswith(("lm_head.weight", "embed_tokens.weight")) for name in checkpoint.names) == 2:
-        decoder = decoder.model_copy(update={"tie_word_embeddings": False})  # a fine-tune may have parted them
+    tables = [name for name in checkpoint.names if name.endswith(("lm_head.weight", "embed_tokens.weight"))]
+    if len(tables) == 2:
+        decoder = decoder.model_copy(update={"tie_word_embeddings": False})  # whatever the config says
     checkpoint = layouts.plain(checkpoint, decoder)
     check_tensors(checkpoint, recipes.everything(decoder), recipes.IGNORED)
     if weight_format == INT8:

@@ -41,8 +41,13 @@ def passages_of(
     step = PASSAGE - len(opening)
     passages = [opening + ids[first : first + step] for first in range(0, len(ids), step)]
     passages += [tokenizer.encode_bare(chat)[:PASSAGE] for chat in _rendered_chats(source, checkpoint)]
-    known = ([token for token in passage if token < decoder.vocab_size] for passage in passages)
-    return _evenly([passage for passage in known if passage], most)
+    embeddable = [_without_unknown(passage, decoder.vocab_size) for passage in passages]
+    return _evenly([passage for passage in embeddable if passage], most)
+
+
+def _without_unknown(passage: list[int], vocabulary_size: int) -> list[int]:
+    """A tokenizer may have added tokens for which the model has no embedding."""
+    return [token for token in passage if token < vocabulary_size]
 
 
 def _rendered_chats(source: CalibrationText, checkpoint: Checkpoint) -> list[str]:
