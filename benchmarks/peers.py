@@ -55,7 +55,7 @@ class Peers:
     @property
     def llama_cpp(self) -> Path:
         """Has torch and transformers too, which its converter needs."""
-        packages = ("llama-cpp-python", "scikit-build-core", _TORCH, "transformers", "sentencepiece")
+        packages = ("llama-cpp-python", "scikit-build-core", _TORCH, "transformers", "sentencepiece", "gguf")
         return self.environment("llama.cpp", *packages, CMAKE_ARGS="-DGGML_NATIVE=ON")
 
     @property

@@ -34,7 +34,7 @@ def test_a_failure_is_one_line(tmp_path):
 def test_list_inspect_and_remove_find_a_pack_by_any_of_its_names(checkpoint, capsys):
     pack = import_model(checkpoint())
     kit_packs.list_()
-    assert capsys.readouterr().out.split("\t")[:2] == [pack.name, "int8"]
+    assert capsys.readouterr().out.split("\t")[:2] == [pack.name, "int6"]
     for name in (pack, pack.name, checkpoint()):
         kit_packs.inspect(str(name))
         assert json.loads(capsys.readouterr().out)["folder"] == str(pack)
