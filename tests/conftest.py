@@ -32,10 +32,24 @@ def team():
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """`checkpoint(family)` is the folder of that family's tiny checkpoint. Do not change it."""
+    """`checkpoint(family)` is the folder of that family's tiny checkpoint. Do not change it.
+
+    The session's store has one pack of it, by default int8, so `auto` means that one in whatever order tests run.
+    """
+    from npu_forward.runtime.importing.importer import import_model
     from tests.support.tiny import write_checkpoint
 
-    return functools.cache(lambda family="llama": write_checkpoint(tmp_path_factory.mktemp(family), family))
+    session_home = os.environ["NPU_FORWARD_HOME"]
+
+    @functools.cache
+    def imported(family, weights):
+        folder = write_checkpoint(tmp_path_factory.mktemp(family), family)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("NPU_FORWARD_HOME", session_home)
+            import_model(folder, weights)
+        return folder
+
+    return lambda family="llama", weights="int8": imported(family, weights)
 
 
 @pytest.fixture
@@ -43,12 +57,11 @@ def load(checkpoint):
     """`load(family, split=None, check=False, **options)` is an engine on a tiny checkpoint, by default int8."""
     with contextlib.ExitStack() as engines:
 
-        def load_engine(family="llama", split=None, check=False, **options):
+        def load_engine(family="llama", split=None, check=False, weights="int8", **options):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("NPU_PREFILL_SPLIT", split or "")
                 patch.setenv("NPU_BATCH_CHECK", "1" if check else "")
-                return engines.enter_context(
-                    Engine.load(checkpoint(family), **{"backend": "cpu", "weights": "int8"} | options)
-                )
+                options = {"backend": "cpu", "weights": weights} | options
+                return engines.enter_context(Engine.load(checkpoint(family, weights), **options))
 
         yield load_engine

@@ -32,7 +32,7 @@ def test_the_doctor_runs_a_launch(checkpoint, capsys):
 
 @pytest.mark.parametrize(("family", "weights"), [("llama", "int8"), ("qwen2", "int4"), ("granitemoe", "int8")])
 def test_logits_are_the_cpus_bit_for_bit(checkpoint, load, family, weights):
-    with_kernels(checkpoint(family), weights=weights)
+    with_kernels(checkpoint(family, weights), weights=weights)
     ids = tiny.random_ids(273)
     expected = load(family, weights=weights).logits(ids)
     for backend, split in [("xdna", None), ("xdna", "0"), ("xdna", "1"), ("auto", None), ("auto", "1")]:

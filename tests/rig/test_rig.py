@@ -132,7 +132,8 @@ def test_the_doctor_names_the_cause_and_its_cure(seeded_home, tmp_path, variable
 
 
 @pytest.mark.slow
-def test_the_documented_command_runs_an_npu_run_line(checkpoint, expected):
+def test_the_documented_command_runs_an_npu_run_line(checkpoint, load):
+    expected = load(weights="int6").generate(PROMPT, max_tokens=30, ignore_eos=True).ids
     line = ["npu-run", "-m", checkpoint(), "--backend", "xdna", *ASK, "--json"]
     done = subprocess.run([sys.executable, rig.__file__, "run", *line], capture_output=True, check=True)
     answer = json.loads(done.stdout)

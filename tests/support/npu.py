@@ -16,9 +16,9 @@ def mlir_aie():
     return Path(os.environ["NPU_FORWARD_MLIR_AIE"])
 
 
-def with_kernels(model, **options):
+def with_kernels(model, weights="int8", **options):
     """Builds kernels into the model's pack."""
-    npu_commands.kernels(model=str(model), mlir_aie=mlir_aie(), **options)
+    npu_commands.kernels(model=str(model), mlir_aie=mlir_aie(), weights=weights, **options)
     return model
 
 
