@@ -3,6 +3,7 @@
 All forms give the same sums. A tile of sums is a tuple of int32 vectors, one per row, that lives in registers.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,6 +81,26 @@ def _portable(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
     return builder.add(sums, products)
 
 
+def _out_of_line(builder: Any, name: str, emit: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls one shared copy of the code that `emit` writes, whose result has the type of the first argument.
+
+    The narrow kernel repeats an operation hundreds of times. If that is long, LLVM would take minutes over it.
+    """
+    function = builder.module.globals.get(name)
+    if function is None:
+        signature = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
+        function = ir.Function(builder.module, signature, name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        body = ir.IRBuilder(function.append_basic_block())
+        body.ret(emit(body, *function.args))
+    return builder.call(function, arguments)
+
+
+def _portable_out_of_line(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
+    return _out_of_line(builder, "portable_dot", _portable, sums, row, columns)
+
+
 def arm_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
     return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, row, columns)
 
@@ -91,11 +112,14 @@ class _Form(NamedTuple):
     dot_words: Emitter
 
 
-_portable_bytes = arm_bytes if "+dotprod" in _FEATURES else _portable
+if "+dotprod" in _FEATURES:
+    _PORTABLE_FORM = _Form(16, arm_bytes, arm_bytes, _portable)
+else:
+    _PORTABLE_FORM = _Form(16, _portable, _portable_out_of_line, _portable)
 _FORMS = {
     "avx512-vnni": _Form(64, _vnni_bytes, _vnni_raised, _vnni_words),
     "avx2": _Form(32, _avx2_bytes, _avx2_raised, _avx2_words),
-    "portable": _Form(16, _portable_bytes, _portable_bytes, _portable),
+    "portable": _PORTABLE_FORM,
 }
 REGISTER_BYTES, DOT_BYTES, DOT_RAISED, DOT_WORDS = _FORMS[FORM]
 
@@ -177,7 +201,13 @@ def look_up_register(builder: Any, table: Any, codes: Any, bits: int) -> Any:
     """
     if FORM == "avx512-vnni" and "+avx512vbmi" in _FEATURES:
         return call(builder, "llvm.x86.avx512.permvar.qi.512", codes.type, table, codes)
+    emit = functools.partial(_look_up_by_sixteens, bits=bits)
+    if FORM == "portable":
+        return _out_of_line(builder, f"look_up_{bits}_bits", emit, codes, table)
+    return emit(builder, codes, table)
 
+
+def _look_up_by_sixteens(builder: Any, codes: Any, table: Any, bits: int) -> Any:
     def masked(mask: int) -> Any:
         return builder.and_(codes, constant(I8, [mask] * REGISTER_BYTES))
 
