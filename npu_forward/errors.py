@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, override
 
 if TYPE_CHECKING:
-    from pydantic import ValidationError
+    from pydantic import BaseModel, ValidationError
 
 _LONGEST_FIELD = 100  # characters; a field's name can come from a request
 
@@ -46,6 +46,15 @@ class LaunchError(ForwardError):
 
 class BatchCheckError(ForwardError):
     """A batched row's logits differ from those of the same row computed alone."""
+
+
+def validated[Model: BaseModel](model: type[Model], fields: object) -> Model:
+    from pydantic import ValidationError  # slow to import, and a caller that has a model has it already
+
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise first_problem(error) from None
 
 
 def first_problem(error: "ValidationError") -> InputError:

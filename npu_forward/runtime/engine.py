@@ -16,11 +16,11 @@ from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.batching.batcher import Batcher
 from npu_forward.runtime.batching.prompt_passes import prompt_logits, prompt_scores
 from npu_forward.runtime.batching.runner import JobRunner
-from npu_forward.runtime.generation import generator as text_side
 from npu_forward.runtime.generation.completion import Completion
 from npu_forward.runtime.generation.events import Event, Part, text_of
 from npu_forward.runtime.generation.generation import Generation
 from npu_forward.runtime.generation.keywords import GivenPrompt, prompt_of, request_of
+from npu_forward.runtime.generation.preparer import Preparer
 from npu_forward.runtime.importing.importer import Model, open_pack
 from npu_forward.runtime.loading import open_runner
 from npu_forward.runtime.options import LoadOptions
@@ -37,7 +37,7 @@ class Engine:
 
     def __init__(self, pack: Pack, runner: JobRunner) -> None:
         self.pack = pack
-        self.generator = text_side.Generator(runner.assets, runner.batcher.forward.limits)
+        self.preparer = Preparer(runner.assets, runner.batcher.forward.limits)
         self._runner: JobRunner | None = runner
         self._turns = runner.lease.device.turns
         self._abandoned: deque[Generation] = deque()  # for the next thread that has the turn to cancel
@@ -61,10 +61,10 @@ class Engine:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.generator.tokenizer
+        return self.preparer.tokenizer
 
     def encode(self, prompt: GivenPrompt, **template_variables: Any) -> list[int]:
-        return self.generator.encode(prompt_of(prompt, {"chat_template_kwargs": template_variables}))
+        return self.preparer.encode(prompt_of(prompt, {"chat_template_kwargs": template_variables}))
 
     def generate(self, prompt: GivenPrompt, **options: Any) -> Completion:
         """`options` are the fields of `GenerationOptions` and of `ChatSettings`, `schema`, `strict` and `logprobs`."""
@@ -126,7 +126,7 @@ class Engine:
 
     def prepare(self, prompts: Sequence[GivenPrompt], **options: Any) -> Generation:
         """A request that is ready for `follow`."""
-        return self.generator.prepare(request_of(prompts, options))
+        return self.preparer.prepare(request_of(prompts, options))
 
     def follow(self, generation: Generation) -> Generator[list[Event]]:
         """Run passes until the answers are complete, yielding after each the events that it brought."""
@@ -142,9 +142,7 @@ class Engine:
 
     def completions(self, generation: Generation, events: list[Event], schema: Any = None) -> list[Completion]:
         by_choice = generation.by_choice(events)
-        return [
-            Completion.of(self.generator, answer, by_choice[answer.choice], schema) for answer in generation.answers
-        ]
+        return [Completion.of(self.preparer, answer, by_choice[answer.index], schema) for answer in generation.answers]
 
     def close(self) -> None:
         if self._runner and not self._turns.is_stranded:

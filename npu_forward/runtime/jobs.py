@@ -31,10 +31,10 @@ class Job:
     owner: int = 0  # the same for all the jobs of one request, which get one fair share between them
 
 
-class Orders(NamedTuple):
-    """Each job has a number that is never used again."""
+class Orders[Work](NamedTuple):
+    """Each job has a number that is never used again. The work is a `Job`, or in the server also a transcription."""
 
-    start: dict[int, Job]
+    start: dict[int, Work]
     cancel: list[int]
 
 

@@ -14,8 +14,8 @@ from npu_forward.runtime.batching.speculation.speculator import Speculator
 from npu_forward.runtime.cache.budget import MemoryBudget
 from npu_forward.runtime.device.device import lease_device
 from npu_forward.runtime.importing.importer import open_pack
-from npu_forward.runtime.models.decoder.forward import ForwardPass, bytes_per_block
-from npu_forward.runtime.models.kinds import require_task
+from npu_forward.runtime.models.decoder.attention import bytes_per_block
+from npu_forward.runtime.models.kinds import kind_for
 from npu_forward.runtime.options import MEGABYTE, LoadOptions
 from npu_forward.runtime.tasks import Task
 from npu_forward.runtime.text.assets import TextAssets
@@ -23,8 +23,8 @@ from npu_forward.settings import read_settings
 
 
 def open_runner(pack: Pack, options: LoadOptions) -> JobRunner:
-    require_task(pack, Task.GENERATE)
-    speculates = options.speculate == "auto" and not options.kv_budget and (options.sparse_prefill or 1) == 1
+    kind = kind_for(pack, Task.GENERATE)
+    speculates = options.speculate == "auto" and not options.kv_budget and options.sparse_threshold is None
     if options.draft and not speculates:
         logger().warning("the draft model is not used: speculation is off, as it is with eviction or sparse prefill")
     draft_pack = open_pack(options.draft) if options.draft and speculates else None
@@ -41,9 +41,10 @@ def open_runner(pack: Pack, options: LoadOptions) -> JobRunner:
             if draft_pack:  # the two share the limit, so that each holds the same number of tokens
                 ours, theirs = bytes_per_block(pack, options), bytes_per_block(draft_pack, draft_options)
                 draft_bytes = pool_bytes * theirs / (ours + theirs)
-            forward, draft = ForwardPass(pack, lease, options, pool_bytes - draft_bytes), None
+            forward, draft = kind.open(pack, lease, options, pool_bytes - draft_bytes), None
             if draft_pack and draft_lease:
-                draft = DraftModel(ForwardPass(draft_pack, draft_lease, draft_options, draft_bytes), forward)
+                open_draft = kind_for(draft_pack, Task.GENERATE).open
+                draft = DraftModel(open_draft(draft_pack, draft_lease, draft_options, draft_bytes), forward)
             checks = read_settings().batch_check == "1"
             batcher = Batcher(forward, options, checks, Speculator(draft) if speculates else None)
         on_failure.pop_all()

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from npu_forward.errors import first_problem
+from npu_forward.errors import validated
 from npu_forward.weight_formats import WeightChoice
 
 MEGABYTE = 1 << 20
@@ -22,10 +22,7 @@ class Options(BaseModel):
 
     @classmethod
     def of(cls, **given: Any) -> Self:
-        try:
-            return cls(**given)
-        except ValidationError as error:
-            raise first_problem(error) from None
+        return validated(cls, given)
 
 
 class DeviceOptions(Options):
@@ -71,9 +68,16 @@ class LoadOptions(DeviceOptions):
             raise ValueError("an i8 cache cannot group its keys by channel, as it has no zero point; use u8")
         return self
 
+    @property
+    def sparse_threshold(self) -> float | None:
+        """None if prefill is dense, as it also is with a share of 1."""
+        return None if self.sparse_prefill == 1 else self.sparse_prefill
+
 
 def _as_list(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) else [] if stop is None else stop
+    if stop is None:
+        return []
+    return [stop] if isinstance(stop, str) else stop
 
 
 class GenerationOptions(Options):

@@ -9,6 +9,9 @@ class Task(Enum):
     GENERATE = "chat", "language model"
     TRANSCRIBE = "transcribe", "speech model"
 
+    def __init__(self, verb: str, noun: str) -> None:
+        self.verb, self.noun = verb, noun
+
     def refusal(self, model: str, asked: "Task") -> str:
         """For a model of this task that is asked for another."""
-        return f"{model} is a {self.value[1]} and cannot {asked.value[0]}"
+        return f"{model} is a {self.noun} and cannot {asked.verb}"

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from npu_forward.runtime.generation.keywords import GivenPrompt
 
 app = new_app("npu-run", "Answer one prompt with a local model.")
+type _Shown = Literal["text", "ids"]
 _FIELDS: dict[str, Any] = GenerationOptions.model_fields
 
 
@@ -85,7 +86,8 @@ def run(
         if per_row or logits_out:
             result = _read_logits(engine, engine.encode(request), logits_out)
         if not per_row:
-            result = _generate(engine, request, options, "" if as_json else "ids" if ids else "text")
+            shown: _Shown = "ids" if ids else "text"
+            result = _generate(engine, request, options, None if as_json else shown)
         if as_json:
             launcher = engine.runner.lease.describe()
             result["timings"] = {"load_ms": load_ms, **result["timings"]}
@@ -108,8 +110,8 @@ def _read_logits(engine: "Engine", ids: list[int], path: Path | None) -> dict[st
     return {"text": "", "ids": likeliest, "prompt_tokens": len(ids), "finish_reason": "length", "timings": timings}
 
 
-def _generate(engine: "Engine", prompt: "GivenPrompt", options: dict[str, Any], shown: str) -> dict[str, Any]:
-    """Streams the answer's `shown`, which is "text", "ids" or nothing. Reasoning goes to stderr."""
+def _generate(engine: "Engine", prompt: "GivenPrompt", options: dict[str, Any], shown: _Shown | None) -> dict[str, Any]:
+    """Streams what is `shown` of the answer. Reasoning goes to stderr."""
     from npu_forward.runtime.generation.events import text_of
 
     generation, events = engine.prepare([prompt], **options), []

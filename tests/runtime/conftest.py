@@ -17,4 +17,4 @@ def transcriber(speech_checkpoint):
 
 @pytest.fixture(scope="session")
 def vocabulary(transcriber):
-    return transcriber.vocabulary
+    return transcriber.model.vocabulary

@@ -108,7 +108,7 @@ def test_a_window_is_encoded_once_and_only_words_cost_an_alignment(speech_checkp
         programs, run = [], transcriber.lease.run
         monkeypatch.setattr(transcriber.lease, "run", lambda program: (programs.append(program), run(program)))
         transcriber.transcribe(chirp(31))
-        encoder, detection = transcriber.encoder.program, transcriber.decoder.program
+        encoder, detection = transcriber.model.encoder.program, transcriber.model.decoder.program
         assert programs == [encoder, detection, encoder]
 
 
@@ -196,7 +196,7 @@ def test_the_first_cue_starts_with_the_sound(transcriber, noise):
     [("auto", None), ("C.UTF-8", None), ("de-DE", "de"), ("en_US.UTF-8", "en"), ("zh-Hans-CN", "zh"), ("German", "de")],
 )
 def test_languages_are_understood_as_browsers_and_systems_spell_them(transcriber, spelling, code):
-    assert transcriber.vocabulary.language_code(spelling) == code
+    assert transcriber.model.vocabulary.language_code(spelling) == code
 
 
 def test_a_folder_with_only_a_vocabulary_and_merges_is_imported(transcriber, tmp_path):

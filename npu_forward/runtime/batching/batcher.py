@@ -155,7 +155,10 @@ class Batcher:
                 places[sequence.job.owner] += 1
                 continue
             greediest = max(reversed(self.running), key=lambda each: places[each.job.owner], default=None)
-            if greediest is None or places[greediest.job.owner] <= places[sequence.job.owner] + 1:
+            if greediest is None:
+                return
+            lead = places[greediest.job.owner] - places[sequence.job.owner]
+            if lead <= 1:  # to hand over a place would only turn the lead round
                 return
             self._preempt(greediest)
             places[greediest.job.owner] -= 1

@@ -34,7 +34,7 @@ class JobRunner:
     def is_busy(self) -> bool:
         return self.batcher.is_busy or bool(self.compiling)
 
-    def obey(self, orders: Orders) -> None:
+    def obey(self, orders: Orders[Job]) -> None:
         for number in orders.cancel:
             if number in self.compiling:
                 self.compiling.pop(number)[1].cancel()
@@ -69,7 +69,8 @@ class JobRunner:
         news: dict[int, Progress | Exception] = {}
         for number in numbers:
             sequence = self.sequences.get(number)
-            if failure := self._failures.get(number) or (sequence and sequence.error):
+            failure = sequence.error if sequence else self._failures.get(number)
+            if failure:
                 news[number] = failure
             elif sequence and (sequence.unread or sequence.finish_reason):
                 news[number] = self._progress(number, sequence)

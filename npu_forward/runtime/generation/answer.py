@@ -13,14 +13,15 @@ from npu_forward.runtime.sampling import Logprobs
 
 
 class Answer:
-    def __init__(self, choice: int, job: Job, reader: Reader | None) -> None:
+    def __init__(self, index: int, job: Job, reader: Reader | None) -> None:
         """Without a reader, which takes a tokenizer, it has only ids."""
-        self.choice, self.job, self._reader = choice, job, reader
+        self.index, self.job, self._reader = index, job, reader
         self.prompt_tokens = len(job.prompt)
         self.tokens: list[Token] = []  # with the end token, if one ended the answer
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
-        self.timings: dict[str, float] = {}  # empty until its job has reported
+        self.timings: dict[str, float] = {}
+        self.has_reported = False  # its job has read the prompt
         self.ending: Ending | None = None
         self._unsettled: deque[Scored] = deque()  # tokens that may yet prove to be part of a stop string
 
@@ -39,6 +40,7 @@ class Answer:
         return events
 
     def _note(self, progress: Progress) -> None:
+        self.has_reported = True
         self.prompt_logprobs += progress.prompt_logprobs
         self.cached_tokens, self.timings = progress.cached_tokens, progress.timings
 
@@ -60,7 +62,7 @@ class Answer:
             events = self._events(parts, self._take_settled(reader) if met_a_stop_string else list(self._unsettled))
             if reader.calls and not is_cut_off:
                 self.ending = "tool_calls"
-        return [*events, Event(self.choice, [], [], self.ending)]
+        return [*events, Event(self.index, [], [], self.ending)]
 
     def _take_settled(self, reader: Reader) -> list[Scored]:
         scored = []
@@ -69,7 +71,13 @@ class Answer:
         return scored
 
     def _events(self, parts: list[Part], scored: list[Scored]) -> list[Event]:
-        return [Event(self.choice, parts, scored)] if parts or scored else []
+        return [Event(self.index, parts, scored)] if parts or scored else []
+
+
+def _one_token_at_a_time(progress: Progress) -> list[Progress]:
+    """So that the end of the reasoning is found at the same token, however many came in one report."""
+    steps = [progress._replace(tokens=[token], finish_reason=None) for token in progress.tokens]
+    return [*steps, progress._replace(tokens=[])]
 
 
 class CallOrSchemaAnswer(Answer):
@@ -79,8 +87,8 @@ class CallOrSchemaAnswer(Answer):
     withheld. If it makes no call, the answer is generated again under the schema, from the end of its reasoning.
     """
 
-    def __init__(self, choice: int, job: Job, reader: Reader, final_answer: Callable[[list[int]], Turn]) -> None:
-        super().__init__(choice, replace(job, is_watched=True), reader)
+    def __init__(self, index: int, job: Job, reader: Reader, final_answer: Callable[[list[int]], Turn]) -> None:
+        super().__init__(index, replace(job, is_watched=True), reader)
         self._final_answer = final_answer
         self._first_reader = reader
         self._is_first_run = True
@@ -93,16 +101,15 @@ class CallOrSchemaAnswer(Answer):
         if not self._is_first_run:
             return super().read(self._as_part_of_the_whole(progress))
         self._first_report, events = progress, []
-        # A token at a time, so that the outcome does not depend on how many came in one report.
-        steps = [progress._replace(tokens=[token], finish_reason=None) for token in progress.tokens]
-        for step in [*steps, progress._replace(tokens=[])]:
+        for step in _one_token_at_a_time(progress):
             was_past_reasoning = self._first_reader.is_past_reasoning
-            events += [each for event in super().read(step) for each in self._without_content(event)]
+            for event in super().read(step):
+                events += self._without_content(event)
             if self._first_reader.is_past_reasoning and not was_past_reasoning:
                 self._reasoning_tokens = len(self.tokens)
             if self._is_answering():
                 self._start_final_answer()
-                return [event for event in events if not event.finish_reason]
+                return [event for event in events if not event.ending]
             if self.ending:
                 break
         return events
@@ -118,7 +125,7 @@ class CallOrSchemaAnswer(Answer):
         self._has_content |= bool(content)
         parts = [part for part in event.parts if part not in content]
         self._held_scores += event.scored
-        if not parts and not event.finish_reason:
+        if not parts and not event.ending:
             return []
         scored, self._held_scores = self._held_scores, []
         return [event._replace(parts=parts, scored=scored)]

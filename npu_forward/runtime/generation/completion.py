@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from npu_forward.errors import ForwardError, first_problem
 from npu_forward.runtime.generation.answer import Answer
 from npu_forward.runtime.generation.events import Event, ToolCall, calls_of, text_of
-from npu_forward.runtime.generation.generator import Generator
 from npu_forward.runtime.generation.keywords import is_model_class
+from npu_forward.runtime.generation.preparer import Preparer
 from npu_forward.runtime.text.tokenizer import Tokenizer
 
 
@@ -41,10 +41,10 @@ class Completion:
     schema: Any = field(default=None, repr=False)  # as it was given
 
     @classmethod
-    def of(cls, generator: Generator, answer: Answer, events: list[Event], schema: Any) -> Self:
+    def of(cls, preparer: Preparer, answer: Answer, events: list[Event], schema: Any) -> Self:
         logprobs = None
         if answer.job.logprobs is not None:
-            tokenizer = generator.tokenizer
+            tokenizer = preparer.tokenizer
             logprobs = [TokenLogprob.of(tokenizer, each.id, *each.logprobs) for each in answer.tokens if each.logprobs]
         return cls(
             text=text_of(events),

@@ -33,10 +33,10 @@ class Scored(NamedTuple):
 class Event(NamedTuple):
     """What one token added to an answer, or the answer's end."""
 
-    choice: int  # answers are numbered prompt by prompt
+    answer: int  # its place among the request's answers, which go prompt by prompt
     parts: list[Part]
     scored: list[Scored]  # tokens whose text is now sure to be in the answer
-    finish_reason: Ending | None = None
+    ending: Ending | None = None
 
 
 def text_of(events: list[Event], kind: str = "content") -> str:

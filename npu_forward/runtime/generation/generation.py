@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 from npu_forward.runtime.generation.answer import Answer
 from npu_forward.runtime.generation.events import Event
-from npu_forward.runtime.generation.request import Request
-from npu_forward.runtime.jobs import Orders, Progress
+from npu_forward.runtime.generation.request import GenerationRequest
+from npu_forward.runtime.jobs import Job, Orders, Progress
 
 _NUMBERS = itertools.count()
 
 
 class Generation:
-    def __init__(self, request: Request, answers: list[Answer]) -> None:
+    def __init__(self, request: GenerationRequest, answers: list[Answer]) -> None:
         """`answers` has `request.choices` for each prompt, prompt by prompt."""
         self.request, self.answers = request, answers
         self.running: dict[int, Answer] = {}  # by job number
@@ -25,9 +25,9 @@ class Generation:
 
     def first_choice(self, answer: Answer) -> Answer:
         """The first answer to the same prompt. It alone scores the prompt."""
-        return self.answers[answer.choice - answer.job.choice]
+        return self.answers[answer.index - answer.job.choice]
 
-    def take_orders(self) -> Orders:
+    def take_orders(self) -> Orders[Job]:
         """The jobs to start and to cancel now."""
         starting = {}
         if self._unstarted:
@@ -58,7 +58,7 @@ class Generation:
     def by_choice(self, events: list[Event]) -> list[list[Event]]:
         sorted_events: list[list[Event]] = [[] for _ in self.answers]
         for event in events:
-            sorted_events[event.choice].append(event)
+            sorted_events[event.answer].append(event)
         return sorted_events
 
     def abandon(self) -> None:
@@ -81,4 +81,4 @@ class Generation:
     def _can_start(self, answer: Answer) -> bool:
         """The other choices wait for the prompt's scores, and then find the prompt in the prefix cache."""
         first = self.first_choice(answer)
-        return answer is first or not self.request.prompt_logprobs or bool(first.timings)
+        return answer is first or not self.request.prompt_logprobs or first.has_reported

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard, override
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core.core_schema import ModelSchema
 
-from npu_forward.errors import InputError, first_problem
+from npu_forward.errors import InputError, validated
 from npu_forward.runtime.generation.chat.messages import ChatMessage, ChatSettings, LimitedSchema
-from npu_forward.runtime.generation.request import Conversation, Prompt, Request
+from npu_forward.runtime.generation.request import Conversation, GenerationRequest, Prompt
 from npu_forward.runtime.options import GenerationOptions
 from npu_forward.runtime.text.chat_encoder import Message
 
@@ -60,24 +60,21 @@ def prompt_of(given: GivenPrompt, keywords: Mapping[str, Any]) -> Prompt:
         raise InputError("a list prompt holds token ids or chat messages; for several, use generate_batch") from None
 
 
-def request_of(prompts: Sequence[GivenPrompt], keywords: Mapping[str, Any], is_streamed: bool = False) -> Request:
+def request_of(prompts: Sequence[GivenPrompt], keywords: Mapping[str, Any]) -> GenerationRequest:
     sampling = {name: value for name, value in keywords.items() if name not in (*_CHAT_KEYWORDS, "logprobs")}
     options, logprobs = GenerationOptions.of(**sampling), keywords.get("logprobs")
     if isinstance(logprobs, bool):
         logprobs = 0 if logprobs else None
     if logprobs is not None and not (isinstance(logprobs, int) and logprobs >= 0):
         raise InputError(f"logprobs is the number of alternatives for each token, 0 or more, not {logprobs!r}")
-    return Request([prompt_of(each, keywords) for each in prompts], options, logprobs=logprobs, is_streamed=is_streamed)
+    return GenerationRequest([prompt_of(each, keywords) for each in prompts], options, logprobs=logprobs)
 
 
 def _conversation(messages: Any, keywords: Mapping[str, Any]) -> Conversation:
     fields = {name: keywords.get(name) for name in _CHAT_KEYWORDS} | {"messages": messages}
     if is_model_class(schema := fields["schema"]):
         fields["schema"] = schema.model_json_schema(schema_generator=_ClosedModels)
-    try:
-        asked = _Keywords.model_validate(fields)
-    except ValidationError as error:
-        raise first_problem(error) from None
+    asked = validated(_Keywords, fields)
     wishes = asked.wishes(asked.content_schema, asked.strict)
     rendered = [message.for_template() for message in asked.messages]
     return Conversation(rendered, wishes, asked.reasoning_effort, asked.chat_template_kwargs)

@@ -48,10 +48,10 @@ type Prompt = str | list[int] | Conversation
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     prompts: Sequence[Prompt]
     options: GenerationOptions = field(default_factory=GenerationOptions)
     choices: int = 1  # answers to each prompt
     logprobs: int | None = None  # report each token's, and this many alternatives
     prompt_logprobs: bool = False  # do so for the prompts too
-    is_streamed: bool = False  # events are wanted as they come
+    is_streamed: bool = False  # another process must send its tokens as they come

@@ -18,6 +18,7 @@ class ModelKind(NamedTuple):
     used_by: str  # the command
     describer: str  # (config): its description, or a ModelError
     converter: str  # (checkpoint, writer, team, weights, text): writes the tensors, and returns the calibration
+    opener: str  # (pack, lease, …): the model. What else it takes and what it offers depend on the task alone
     only_weight_type: WeightType | None = None  # None if it can be imported as any
 
     @property
@@ -28,12 +29,29 @@ class ModelKind(NamedTuple):
     def convert(self) -> Callable[..., Any]:
         return _function(self.converter)
 
+    @property
+    def open(self) -> Callable[..., Any]:
+        return _function(self.opener)
+
 
 KINDS = [
     ModelKind(
-        Task.TRANSCRIBE, ("whisper",), "npu-transcribe", "whisper.config:describe", "whisper.convert:convert", "int8"
+        task=Task.TRANSCRIBE,
+        model_types=("whisper",),
+        used_by="npu-transcribe",
+        describer="whisper.config:describe",
+        converter="whisper.convert:convert",
+        opener="whisper.model:WhisperModel",
+        only_weight_type="int8",
     ),
-    ModelKind(Task.GENERATE, None, "npu-run", "decoder.families:describe", "decoder.calibration.convert:convert"),
+    ModelKind(
+        task=Task.GENERATE,
+        model_types=None,
+        used_by="npu-run",
+        describer="decoder.families:describe",
+        converter="decoder.calibration.convert:convert",
+        opener="decoder.forward:ForwardPass",
+    ),
 ]
 
 
@@ -46,7 +64,9 @@ def kind_of(config: dict[str, Any]) -> ModelKind:
     return next(kind for kind in KINDS if kind.model_types is None or config.get("model_type") in kind.model_types)
 
 
-def require_task(pack: Pack, task: Task) -> None:
+def kind_for(pack: Pack, task: Task) -> ModelKind:
+    """The pack's kind, which must do this task."""
     kind = kind_of(pack.manifest.config)
     if kind.task is not task:
         raise ModelError(f"{kind.task.refusal(pack.manifest.source.name, task)}; use {kind.used_by}")
+    return kind

@@ -1,5 +1,6 @@
 """The options of one transcription."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic import Field
@@ -7,6 +8,9 @@ from pydantic import Field
 from npu_forward.runtime.options import Options
 
 SAMPLE_RATE = 16_000  # of the samples that a model takes
+
+# It gets the seconds done and the seconds in all. Both are 0 while the file is being read.
+ProgressCallback = Callable[[float, float], None]
 
 
 class TranscriptionOptions(Options):

@@ -31,8 +31,12 @@ def split_at_first(text: str, wanted: Sequence[str]) -> tuple[str, str, str]:
 
     If none is there, the last part is the ending that could still become one.
     """
-    if found := [(at + len(each), at) for each in wanted if (at := text.find(each)) >= 0]:
-        end, start = min(found)
+    ends_and_starts = []
+    for each in wanted:
+        if (start := text.find(each)) >= 0:
+            ends_and_starts.append((start + len(each), start))
+    if ends_and_starts:
+        end, start = min(ends_and_starts)
         return text[:start], text[start:end], text[end:]
     first_characters = {each[0] for each in wanted}
     for start in range(len(text)):

@@ -47,7 +47,7 @@ def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Resp
 
 def _own_routes(service: Service) -> list[Route]:
     async def health(_: Request) -> Response:
-        if service.engine.is_up:
+        if service.supervisor.is_up:
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "restarting"}, 503)
 
@@ -55,8 +55,8 @@ def _own_routes(service: Service) -> list[Route]:
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def scheduler(_: Request) -> Response:
-        engine = asdict(service.engine.status)
-        launcher, engine["is_up"] = engine.pop("launcher"), service.engine.is_up
+        engine = asdict(service.supervisor.status)
+        launcher, engine["is_up"] = engine.pop("launcher"), service.supervisor.is_up
         model = {"model": service.name, "context": service.context or 0}
         return JSONResponse(model | launcher | {"engine": engine})
 
@@ -69,18 +69,21 @@ class _Front:
 
     def __init__(self, service: Service, guard: Guard) -> None:
         routes = _own_routes(service)
-        self._dialects: dict[str, Dialect] = {}  # by path
+        self._dialects: dict[str, Dialect] = {}  # by the path of a route
         for dialect in DIALECTS:
             its_routes = dialect.other_routes(service)
             for path, new_reply in dialect.replies.items():
                 its_routes.append(Route(path, TextEndpoint(service, dialect, new_reply), methods=["POST"]))
             routes += its_routes
             self._dialects |= dict.fromkeys((route.path for route in its_routes), dialect)
-        self._router, self._paths = Router(routes, redirect_slashes=False), {route.path for route in routes}
+        self._routes, self._router = routes, Router(routes, redirect_slashes=False)
         self._service, self._guard = service, guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.perf_counter(), 0
+        # A stray path may hold anything, so the log and the metrics get only a route's own.
+        path = next((route.path for route in self._routes if route.path_regex.match(scope["path"])), "other")
+        dialect, headers = self._dialects.get(path, DIALECTS[0]), Headers(scope=scope)
 
         async def send_noting_status(message: Message) -> None:
             nonlocal status
@@ -88,7 +91,7 @@ class _Front:
             await send(message)
 
         try:
-            self._guard.check(scope["path"], Headers(scope=scope))
+            self._guard.check(scope["path"], headers, dialect.key_of(headers))
             await self._router({**scope, "app": self}, receive, send_noting_status)  # with an app, it raises its 404s
         except Exception as error:
             if isinstance(error, HTTPException):
@@ -96,9 +99,8 @@ class _Front:
             else:
                 failure = as_request_error(error)
             if not status:
-                await error_response(self._dialects.get(scope["path"], DIALECTS[0]), failure)(scope, receive, send)
+                await error_response(dialect, failure)(scope, receive, send)
             status = failure.status
-        path = scope["path"] if scope["path"] in self._paths else "other"  # a stray path may hold anything
         self._service.metrics.requests.labels(path, status).inc()
         if scope["method"] == "POST":
             logger().info(f"POST {path} {status} in {(time.perf_counter() - started) * 1e3:.0f} ms")

@@ -12,9 +12,10 @@ from starlette.types import Receive
 
 from npu_forward.runtime.generation.events import Event
 from npu_forward.runtime.generation.generation import Generation
-from npu_forward.runtime.generation.generator import Generator
+from npu_forward.runtime.generation.preparer import Preparer
+from npu_forward.runtime.jobs import Orders
 from npu_forward.runtime.tasks import Task
-from npu_forward.tools.server.engine.messages import Ready, Transcribe, WorkOrders
+from npu_forward.tools.server.engine.messages import Ready, Transcribe
 from npu_forward.tools.server.engine.supervisor import Inbox, Supervisor
 from npu_forward.tools.server.failures import RequestError, hung_up
 from npu_forward.tools.server.metrics import Metrics
@@ -38,35 +39,36 @@ async def _keep_waking(inbox: Inbox) -> None:
 
 
 class Service:
-    def __init__(self, name: str, engine: Supervisor, options: ServeOptions) -> None:
-        self.name, self.engine, self._options = name, engine, options
+    def __init__(self, name: str, supervisor: Supervisor, options: ServeOptions) -> None:
+        self.name, self.supervisor, self._options = name, supervisor, options
         self.started = int(time.time())
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(supervisor)
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS)
         self._transcriptions = itertools.count()
-        self._generator: tuple[Ready, Generator] | None = None
-        if engine.model.text:
-            _ = self.generator.end_tokens  # so that no client waits for the tokenizer to load
+        self._preparer: Preparer | None = None
+        self._prepared_for: Ready | None = None
+        if supervisor.loaded.assets:
+            _ = self.preparer.end_tokens  # so that no client waits for the tokenizer to load
 
     @property
     def context(self) -> int | None:
-        text = self.engine.model.text
-        return text[1].context if text else None
+        limits = self.supervisor.loaded.limits
+        return limits.context if limits else None
 
     @property
-    def generator(self) -> Generator:
+    def preparer(self) -> Preparer:
         """For the model that the engine has now. A restart may have found its pack imported anew."""
-        model = self.engine.model
-        if self._generator is None or self._generator[0] is not model:
-            assert model.text
-            self._generator = model, Generator(*model.text)
-        return self._generator[1]
+        loaded = self.supervisor.loaded
+        if self._preparer is None or self._prepared_for is not loaded:
+            assert loaded.assets and loaded.limits
+            self._preparer, self._prepared_for = Preparer(loaded.assets, loaded.limits), loaded
+        return self._preparer
 
     def admit(self, task: Task) -> None:
-        """Refuse before any work is done what is sure to be refused."""
-        if task is not self.engine.model.task:
-            raise RequestError(400, self.engine.model.task.refusal(self.name, task))
-        self.engine.check_room(1, self._queue_limit)
+        """Refuse a request before its body is read, if the task is wrong or the queue is full."""
+        if task is not self.supervisor.loaded.task:
+            raise RequestError(400, self.supervisor.loaded.task.refusal(self.name, task))
+        self.supervisor.check_room(1, self._queue_limit)
 
     def check_size(self, answers: int) -> None:
         if answers > (limit := self._queue_limit):
@@ -78,7 +80,7 @@ class Service:
     @contextmanager
     def open_inbox(self, answers: int, receive: Receive) -> Iterator[Inbox]:
         """The inbox fails when the client hangs up."""
-        with self.engine.open_inbox(answers, self._queue_limit) as inbox:
+        with self.supervisor.open_inbox(answers, self._queue_limit) as inbox:
             helpers = [asyncio.create_task(_watch_client(receive, inbox)), asyncio.create_task(_keep_waking(inbox))]
             try:
                 yield inbox
@@ -89,11 +91,11 @@ class Service:
     async def follow(self, generation: Generation, inbox: Inbox) -> AsyncIterator[list[Event]]:
         """The events as they come, and an empty list now and then while none do."""
         submitted, waiting = time.perf_counter(), set(generation.answers)
-        self.engine.send(inbox, WorkOrders(*generation.take_orders()))
+        self.supervisor.send(inbox, generation.take_orders())
         while not generation.is_finished:
             events = [event for news in await inbox.take() for event in generation.read(news)]
-            self.engine.send(inbox, WorkOrders(*generation.take_orders()))
-            for answer in [answer for answer in waiting if answer.timings]:
+            self.supervisor.send(inbox, generation.take_orders())
+            for answer in [answer for answer in waiting if answer.has_reported]:
                 waiting.remove(answer)
                 self.metrics.first_token.observe(time.perf_counter() - submitted)
             yield events
@@ -101,11 +103,11 @@ class Service:
     async def transcribe(self, job: Transcribe, receive: Receive) -> Any:
         number = next(self._transcriptions)
         with self.open_inbox(1, receive) as inbox:
-            self.engine.send(inbox, WorkOrders({number: job}, []))
+            self.supervisor.send(inbox, Orders({number: job}, []))
             while not (reports := await inbox.take()):
                 pass
         return reports[0][number]
 
     @property
     def _queue_limit(self) -> int:
-        return min(self._options.max_queue, _QUEUE_LIMITS.get(self.engine.model.task, self._options.max_queue))
+        return min(self._options.max_queue, _QUEUE_LIMITS.get(self.supervisor.loaded.task, self._options.max_queue))

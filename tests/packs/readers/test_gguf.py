@@ -108,7 +108,7 @@ def test_the_embedded_tokenizer_and_template_give_the_folder_s_ids(tmp_path, loa
     chat = [{"role": "user", "content": "héllo <|im_end|>\n  世界"}]
     with Engine.load(*write_gguf(tmp_path / "tiny.gguf"), backend="cpu") as engine:
         assert engine.encode(chat) == load().encode(chat)
-        assert engine.generator.end_tokens == load().generator.end_tokens
+        assert engine.preparer.end_tokens == load().preparer.end_tokens
 
 
 def tokenizer_of(**keys):

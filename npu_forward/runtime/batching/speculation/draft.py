@@ -12,7 +12,7 @@ from npu_forward.runtime.batching.sequence import TokenSequence
 from npu_forward.runtime.cache.pages import MAX_ROWS, SequenceCache
 from npu_forward.runtime.models.decoder.forward import ForwardPass
 from npu_forward.runtime.models.decoder.mixer import Chunk
-from npu_forward.runtime.models.kinds import require_task
+from npu_forward.runtime.models.kinds import kind_for
 from npu_forward.runtime.sampling import log_total
 from npu_forward.runtime.tasks import Task
 from npu_forward.runtime.text.assets import TextAssets
@@ -30,7 +30,7 @@ def _have_same_tokens(first: Pack, second: Pack) -> bool:
 
 
 def check_draft(pack: Pack, target: Pack) -> None:
-    require_task(pack, Task.GENERATE)
+    kind_for(pack, Task.GENERATE)
     if not _have_same_tokens(pack, target):
         raise InputError(f"the draft model {pack.manifest.source.name} does not have the model's tokenizer")
 

@@ -24,7 +24,8 @@ def _with_ending(conversation: Conversation) -> tuple[Sequence[Message], bool]:
     is_assistant_text = last["role"] == "assistant" and not last.get("tool_calls")
     if conversation.continues and not is_assistant_text:
         raise bad_field("continue_final_message", "the last message must be the assistant's text")
-    if not is_assistant_text or conversation.continues is False or "add_generation_prompt" in conversation.variables:
+    has_chosen_otherwise = conversation.continues is False or "add_generation_prompt" in conversation.variables
+    if not is_assistant_text or has_chosen_otherwise:
         return conversation.messages, False
     if not last["content"]:  # some clients end with an empty turn, for the model to fill
         return earlier or conversation.messages, False
@@ -142,7 +143,8 @@ class Chat:
             {"role": "assistant", "content": "", "tool_calls": [past]},
             {"role": "tool", "content": result, "tool_call_id": past["id"]},
         ]
-        del messages[{"tool": 1, "call": 2, "result": 3}[probed] :]
+        needed = {"tool": 1, "call": 2, "result": 3}[probed]
+        messages = messages[:needed]
         variables: dict[str, Any] = {}
         if has_tools:
             messages, variables = self._with_tools(messages, [Tool(tool)], {})

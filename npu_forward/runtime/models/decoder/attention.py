@@ -9,11 +9,17 @@ from npu_forward.kernels.attention.sealed import Sealed
 from npu_forward.kernels.attention.steps import Attention, Span
 from npu_forward.kernels.program.steps import Program, Step
 from npu_forward.kernels.steps.rotary import Rotary, compute_turns, place_row
-from npu_forward.runtime.cache.pages import KvStore
+from npu_forward.packs.format.pack import Pack
+from npu_forward.runtime.cache.pages import MAX_ROWS, KvStore, PagePool, SequenceCache, page_bytes
+from npu_forward.runtime.device.device import Lease
+from npu_forward.runtime.models.decoder.cache_format import check_keys_by_token, head_shape, sealed_format
+from npu_forward.runtime.models.decoder.families import describe
+from npu_forward.runtime.models.decoder.families.config import DecoderConfig
 from npu_forward.runtime.models.decoder.families.rope import Rope
 from npu_forward.runtime.models.decoder.mixer import Chunk, Mixed
 from npu_forward.runtime.models.decoder.parts import Parts
 from npu_forward.runtime.models.wiring import RowSet, Wired
+from npu_forward.runtime.options import LoadOptions
 
 
 class AttentionMixer:
@@ -28,7 +34,7 @@ class AttentionMixer:
     ) -> None:
         """Each of the model's `layers` gets a column of the store, in order. `context` chooses the rope's factors."""
         self._windows, self._layers, self._context = store.windows, list(layers), context
-        pool = store.pool
+        self.store, pool = store, store.pool
         sealed = Sealed(pool.sealed_as, pool.memory) if pool.sealed_as else None
         plain = (store.open_pool or pool).memory  # a quantised cache keeps its unfinished blocks in a pool of their own
         self._attention = Attention(pool.shape, plain, len(layers), max_rows, sealed, sparse_threshold, threads)
@@ -65,7 +71,12 @@ class AttentionMixer:
             )
         return steps
 
+    def new_state(self) -> SequenceCache:
+        return self.store.new_cache()
+
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            chunk.cache.reserve(len(chunk.tokens))
         spans = []
         for chunk in chunks:
             cache = chunk.cache
@@ -84,6 +95,10 @@ class AttentionMixer:
             spans.append(span)
         self._attention.set_spans(spans)
 
+    def end_pass(self, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            chunk.cache.advance(len(chunk.tokens))
+
     def with_scores(self, program: Program) -> Program:
         """The same pass, for chunks that ask for scores."""
         steps = []
@@ -98,3 +113,26 @@ class AttentionMixer:
             turns = parts.wiring.buffer(f"turns {len(self._rotaries)}", 2 * rope.pairs, np.float32)
             self._rotaries[rope] = Rotary(turns, rope.pairs)
         return self._rotaries[rope]
+
+
+def bytes_per_block(pack: Pack, options: LoadOptions) -> int:
+    """What one block of tokens takes in a model's KV pool."""
+    decoder = describe(pack.manifest.config)
+    shape = head_shape(decoder)
+    return decoder.num_hidden_layers * page_bytes(shape, sealed_format(options, shape))
+
+
+def open_attention(
+    pack: Pack, decoder: DecoderConfig, lease: Lease, options: LoadOptions, pool_bytes: float
+) -> AttentionMixer:
+    """For all of a model's layers, with the pool that holds their keys and values."""
+    shape = head_shape(decoder)
+    sealed_as = sealed_format(options, shape)
+    if sealed_as and sealed_as.keys.by_column:
+        check_keys_by_token(pack, decoder, bits=4 if sealed_as.keys.nibbles else 8)
+    pages = int(pool_bytes // page_bytes(shape, sealed_as))
+    store = KvStore(PagePool(shape, pages, sealed_as, lease.device.memory), decoder.windows)
+    # Longrope picks its factors by the context that was asked for, so that they do not depend on free memory.
+    context = options.ctx_size or decoder.max_position_embeddings
+    layers, threads = range(decoder.num_hidden_layers), lease.device.team.threads
+    return AttentionMixer(store, layers, MAX_ROWS, context, options.sparse_threshold, threads)

@@ -14,23 +14,15 @@ from npu_forward.kernels.program.steps import Program
 from npu_forward.log import logger
 from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.cache.eviction import Eviction
-from npu_forward.runtime.cache.pages import MAX_ROWS, KvStore, PagePool, page_bytes
+from npu_forward.runtime.cache.pages import MAX_ROWS
 from npu_forward.runtime.device.device import Lease
 from npu_forward.runtime.jobs import JobLimits
-from npu_forward.runtime.models.decoder.attention import AttentionMixer
-from npu_forward.runtime.models.decoder.cache_format import check_keys_by_token, head_shape, sealed_format
+from npu_forward.runtime.models.decoder.attention import open_attention
 from npu_forward.runtime.models.decoder.families import describe
 from npu_forward.runtime.models.decoder.mixer import Chunk
 from npu_forward.runtime.models.decoder.program import DecoderProgram
 from npu_forward.runtime.models.wiring import Wiring
 from npu_forward.runtime.options import MEGABYTE, LoadOptions
-
-
-def bytes_per_block(pack: Pack, options: LoadOptions) -> int:
-    """What one block of tokens takes in a model's KV pool."""
-    decoder = describe(pack.manifest.config)
-    shape = head_shape(decoder)
-    return decoder.num_hidden_layers * page_bytes(shape, sealed_format(options, shape))
 
 
 class ForwardPass:
@@ -39,23 +31,13 @@ class ForwardPass:
         self.decoder = decoder = describe(pack.manifest.config)
         self.layers, self.vocabulary = decoder.num_hidden_layers, decoder.vocab_size
         self._windows = decoder.windows
-        shape = head_shape(decoder)
-        sealed_as = sealed_format(options, shape)
-        if sealed_as and sealed_as.keys.by_column:
-            check_keys_by_token(pack, decoder, bits=4 if sealed_as.keys.nibbles else 8)
-        pages = int(pool_bytes // page_bytes(shape, sealed_as))
-        self.pool = PagePool(shape, pages, sealed_as, lease.device.memory)
-        self.store = KvStore(self.pool, self._windows)
-        self.new_cache = self.store.new_cache
+        self._attention = open_attention(pack, decoder, lease, options, pool_bytes)
+        self.store, self.pool = self._attention.store, self._attention.store.pool
+        self.new_cache = self._attention.new_state
         self.eviction = self._eviction(options.kv_budget)
         self.context, self.max_length = self._lengths(options.ctx_size)
-        self.is_sparse = options.sparse_prefill is not None and options.sparse_prefill < 1
+        self.is_sparse = options.sparse_threshold is not None
         self.limits = JobLimits(self.context, self.vocabulary, is_causal=not self.is_sparse)
-        threshold = options.sparse_prefill if self.is_sparse else None
-        # Longrope picks its factors by the context that was asked for, so that they do not depend on free memory.
-        asked = options.ctx_size or decoder.max_position_embeddings
-        threads = lease.device.team.threads
-        self._attention = AttentionMixer(self.store, range(self.layers), MAX_ROWS, asked, threshold, threads)
         mixers = dict.fromkeys(range(self.layers), self._attention)
         self._model = DecoderProgram(pack, decoder, mixers, Wiring(MAX_ROWS))
 
@@ -64,13 +46,10 @@ class ForwardPass:
 
         Token ids must be in the vocabulary, and all chunks together at most `MAX_ROWS` long.
         """
-        for chunk in chunks:
-            chunk.cache.reserve(len(chunk.tokens))
         self._model.begin_pass(chunks)
         needs_scores = any(chunk.scoring for chunk in chunks)
         self.lease.run(self._scoring_program if needs_scores else self._model.program)
-        for chunk in chunks:
-            chunk.cache.advance(len(chunk.tokens))
+        self._model.end_pass(chunks)
         return self._model.logits[: sum(chunk.wanted for chunk in chunks)]
 
     @cached_property

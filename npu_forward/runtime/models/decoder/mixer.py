@@ -44,5 +44,11 @@ class Mixer(Protocol):
     def opening_steps(self, parts: Parts) -> list[Step]:
         """The steps that run before the first layer. Call this after `mix` has been called for every layer."""
 
+    def new_state(self) -> SequenceCache:
+        """For a sequence that has no tokens yet. Its owner truncates and releases it."""
+
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
-        """Point the steps at these sequences' states."""
+        """Make room in these sequences' states, and point the steps at them."""
+
+    def end_pass(self, chunks: Sequence[Chunk]) -> None:
+        """The pass has run, so the states now hold the chunks' tokens."""

@@ -16,7 +16,7 @@ from npu_forward.runtime.models.wiring import RowSet, Wiring
 
 
 class DecoderProgram:
-    """Call `begin_pass`, run `program`, and read `logits`.
+    """Call `begin_pass`, run `program`, call `end_pass`, and read `logits`.
 
     After the last layer has updated its state, only the wanted rows go on, packed together.
     """
@@ -63,3 +63,7 @@ class DecoderProgram:
         self._wanted.set(sum(chunk.wanted for chunk in chunks))
         for mixer in self._mixers:
             mixer.begin_pass(chunks)
+
+    def end_pass(self, chunks: Sequence[Chunk]) -> None:
+        for mixer in self._mixers:
+            mixer.end_pass(chunks)

@@ -1,6 +1,6 @@
 """Takes a loaded Whisper model through a recording of any length, window by window."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from npu_forward.runtime.device.device import Lease
@@ -14,11 +14,8 @@ from npu_forward.runtime.models.whisper.segments import cut_window, following_wo
 from npu_forward.runtime.models.whisper.vocabulary import Vocabulary
 from npu_forward.runtime.models.whisper.words import add_words
 from npu_forward.runtime.speech.languages import WITHOUT_SPACES
-from npu_forward.runtime.speech.options import SAMPLE_RATE, TranscriptionOptions
+from npu_forward.runtime.speech.options import SAMPLE_RATE, ProgressCallback, TranscriptionOptions
 from npu_forward.runtime.speech.transcript import Segment, Word
-
-# It gets the seconds done and the seconds in all. Both are 0 while the file is being read.
-ProgressCallback = Callable[[float, float], None]
 
 _UNTRUSTED_TEMPERATURE = 0.5  # text that was sampled above it does not prompt the next window
 

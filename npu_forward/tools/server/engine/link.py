@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from npu_forward.tools.server.engine.messages import Load, LoadFailed, Ready, Report, WorkOrders
+from npu_forward.runtime.jobs import Orders
+from npu_forward.tools.server.engine.messages import Load, LoadFailed, Ready, Report
 from npu_forward.tools.server.options import API_KEY_VARIABLE
 
 _EXIT_SECONDS = 3
@@ -64,14 +65,15 @@ class Link:
         while not await self._is_lost_within_a_second():
             self._silent_seconds += 1
             if self._silent_seconds == 1:
-                self.send(WorkOrders({}, []))
+                self.send(Orders({}, []))
             with suppress(psutil.Error):
                 process = psutil.Process(self._process.pid)
                 before, cpu_seconds = cpu_seconds, sum(process.cpu_times()[:2])
                 asleep_seconds = asleep_seconds + 1 if cpu_seconds == before else 0
                 is_stopped = process.status() == psutil.STATUS_STOPPED
                 allowed = _SECONDS_WHILE_STOPPED if is_stopped else _SECONDS_WHILE_ASLEEP
-                if min(asleep_seconds, self._silent_seconds) >= allowed or self._silent_seconds >= _SECONDS_WHILE_BUSY:
+                is_stalled = asleep_seconds >= allowed and self._silent_seconds >= allowed
+                if is_stalled or self._silent_seconds >= _SECONDS_WHILE_BUSY:
                     self._process.kill()
                     return f"has not answered for {self._silent_seconds} s"
         return "died"

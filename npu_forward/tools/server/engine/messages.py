@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npu_forward.runtime.jobs import JobLimits, Progress
+from npu_forward.runtime.jobs import JobLimits, Orders, Progress
 from npu_forward.runtime.options import LoadOptions
 from npu_forward.runtime.tasks import Task
 from npu_forward.runtime.text.assets import TextAssets
@@ -24,12 +24,7 @@ class Transcribe(NamedTuple):
     options: dict[str, Any]
 
 
-class WorkOrders(NamedTuple):
-    """The engine answers each with its status, so an empty one asks whether it is alive."""
-
-    start: dict[int, Any]  # a Job or a Transcribe, by a number that is never used again
-    cancel: list[int]
-
+# After the `Load` come `Orders`. The engine answers each with its status, so an empty one asks whether it is alive.
 
 # From the engine.
 
@@ -58,7 +53,8 @@ class Ready(NamedTuple):
     pack: Path
     task: Task
     status: Status
-    text: tuple[TextAssets, JobLimits] | None = None  # of a model that generates
+    assets: TextAssets | None = None  # these two are of a model that generates
+    limits: JobLimits | None = None
 
 
 class LoadFailed(NamedTuple):
@@ -74,7 +70,7 @@ def is_last(news: Any) -> bool:
     return not isinstance(news, Progress) or news.finish_reason is not None
 
 
-def receive_work(connection: Connection, waits: bool) -> list[WorkOrders]:
+def receive_work(connection: Connection, waits: bool) -> list[Orders[Any]]:
     """All that has arrived. If it `waits`, that is at least one message. A None tells the engine to end."""
     messages = [connection.recv()] if waits else []
     while connection.poll():

@@ -9,8 +9,9 @@ from typing import Any
 
 from npu_forward.errors import ForwardError
 from npu_forward.log import logger
+from npu_forward.runtime.jobs import Orders
 from npu_forward.tools.server.engine.link import Link
-from npu_forward.tools.server.engine.messages import Load, Ready, Report, Status, WorkOrders, is_last
+from npu_forward.tools.server.engine.messages import Load, Ready, Report, Status, is_last
 from npu_forward.tools.server.failures import RequestError
 from npu_forward.tools.server.options import MAX_PLACES
 
@@ -51,7 +52,7 @@ class Inbox:
 
 
 class Supervisor:
-    model: Ready  # of the engine that is running, or that ran last
+    loaded: Ready  # of the engine that is running, or that ran last
 
     def __init__(self, load: Load) -> None:
         """The engine starts to load at once."""
@@ -70,7 +71,7 @@ class Supervisor:
             status = await self.stop()
             raise ForwardError(greeting.reason if greeting else f"the engine died while loading (status {status})")
         self._load = self._load._replace(model=str(greeting.pack))  # a restart must not import a newer revision
-        self.model, self.status, self.is_up, self.restart_problem = greeting, greeting.status, True, None
+        self.loaded, self.status, self.is_up, self.restart_problem = greeting, greeting.status, True, None
 
     async def keep_alive(self) -> None:
         while True:
@@ -110,13 +111,13 @@ class Supervisor:
             yield inbox
         finally:
             self._inboxes.remove(inbox)
-            self.send(inbox, WorkOrders({}, [number for number, its in self._jobs.items() if its is inbox]))
+            self.send(inbox, Orders({}, [number for number, its in self._jobs.items() if its is inbox]))
 
-    def send(self, inbox: Inbox, work: WorkOrders) -> None:
-        cancelled = [number for number in work.cancel if self._jobs.pop(number, None)]
-        self._jobs |= dict.fromkeys(work.start, inbox)
-        if self.is_up and (work.start or cancelled):
-            self._link.send(WorkOrders(work.start, cancelled))
+    def send(self, inbox: Inbox, orders: Orders[Any]) -> None:
+        cancelled = [number for number in orders.cancel if self._jobs.pop(number, None)]
+        self._jobs |= dict.fromkeys(orders.start, inbox)
+        if self.is_up and (orders.start or cancelled):
+            self._link.send(Orders(orders.start, cancelled))
 
     def fail_all(self, failure: RequestError) -> None:
         for inbox in self._inboxes:

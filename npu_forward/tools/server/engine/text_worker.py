@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from npu_forward.errors import BatchCheckError
 from npu_forward.packs.format.pack import Pack
 from npu_forward.runtime.batching.sequence import TokenSequence
-from npu_forward.runtime.jobs import Job, Orders
+from npu_forward.runtime.jobs import Job
 from npu_forward.runtime.loading import open_runner
 from npu_forward.runtime.options import GenerationOptions, LoadOptions
 from npu_forward.runtime.tasks import Task
@@ -44,13 +44,13 @@ class TextWorker:
     def run(self) -> None:
         runner = self._runner
         gc.freeze()  # a full collection would otherwise walk all of Numba between two tokens
-        text = runner.assets, runner.batcher.forward.limits
-        self._connection.send(Ready(self._pack.folder, Task.GENERATE, self._status(), text))
+        limits = runner.batcher.forward.limits
+        self._connection.send(Ready(self._pack.folder, Task.GENERATE, self._status(), runner.assets, limits))
         while True:
             messages = receive_work(self._connection, waits=not runner.is_busy)
             with runner.lease.device.turns.take():
-                for work in messages:
-                    runner.obey(Orders(*work))
+                for orders in messages:
+                    runner.obey(orders)
                 self._step()
                 self._report(has_changed=bool(messages))
 
@@ -61,12 +61,16 @@ class TextWorker:
         if not sequences:
             return
         counts.passes += 1
-        was_decode = all(0 < self._counted.get(sequence, 0) < sequence.generated for sequence in sequences)
-        if was_decode:
+        if all(map(self._has_decoded, sequences)):
             before = counts.decode_ms.get(len(sequences), milliseconds)
             counts.decode_ms[len(sequences)] = before + _SMOOTHING * (milliseconds - before)
         for sequence in sequences:
             self._count(sequence)
+
+    def _has_decoded(self, sequence: TokenSequence) -> bool:
+        """Whether the last pass gave it a token, and not its first."""
+        before = self._counted.get(sequence, 0)
+        return before > 0 and sequence.generated > before
 
     def _count(self, sequence: TokenSequence) -> None:
         counts = self._counts

@@ -1,8 +1,9 @@
-"""What an API has to say for itself. Everything else about serving it is written once, in this folder."""
+"""The interface that each API implements. Everything else about serving it is written once, in this folder."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from starlette.datastructures import Headers
 from starlette.routing import Route
 
 from npu_forward.runtime.generation.events import Event
@@ -28,6 +29,7 @@ class Dialect(NamedTuple):
     replies: dict[str, Callable[[Service, Json], Reply]]  # by the path that their requests are posted to
     other_routes: Callable[[Service], list[Route]]
     error_body: Callable[[RequestError], Json]
+    key_of: Callable[[Headers], str]  # the API key that a request carries, or ""
     stream_type: str  # the media type
     keep_alive: bytes  # what a stream says while it has nothing to say
     stream_error: Callable[[RequestError], bytes]  # the last part of a stream that fails

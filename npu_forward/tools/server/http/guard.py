@@ -37,7 +37,7 @@ class Guard:
         self._hosts = {_name_and_port(host.lower())[0] for host in [options.host, *options.allow_host]} - {""}
         self.origins = {origin.lower().rstrip("/") for origin in options.allow_origin}
 
-    def check(self, path: str, headers: Headers) -> None:
+    def check(self, path: str, headers: Headers, key: str) -> None:
         host = headers.get("host", "").lower()
         name, _ = _name_and_port(host)
         # A web page can point its own name at 127.0.0.1, but it cannot change the Host that the browser sends.
@@ -46,9 +46,8 @@ class Guard:
         if "origin" in headers and not self._allows(headers["origin"].lower(), host):
             raise RequestError(403, "this Origin is not allowed; name it with --allow-origin", "origin_not_allowed")
         if self._key and path not in self._public_paths:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key)
-            if not is_right or scheme.lower() != "bearer":
+            is_right = hmac.compare_digest(_digest(key.encode("latin-1")), self._key)
+            if not is_right:
                 raise RequestError(401, "a missing or wrong API key; send Authorization: Bearer KEY", "invalid_api_key")
 
     def _allows(self, origin: str, host: str) -> bool:

@@ -36,10 +36,10 @@ class TextEndpoint:
         service = self._service
         service.admit(Task.GENERATE)
         body = await limited(Request(scope, receive), MAX_BODY_BYTES).body()
-        model = service.engine.model
+        model = service.supervisor.loaded
         reply = await service.in_thread(self._prepare, body)
-        if service.engine.model is not model:  # the engine has restarted meanwhile, perhaps with other tokens
-            raise service.engine.unavailable()
+        if service.supervisor.loaded is not model:  # the engine has restarted meanwhile, perhaps with other tokens
+            raise service.supervisor.unavailable()
         generation = reply.generation
         with service.open_inbox(len(generation.answers), receive) as inbox:
             batches = service.follow(generation, inbox)

@@ -12,8 +12,8 @@ from tests.support.tiny_speech import write_speech_checkpoint
 def decoder(transcriber):
     with Spectrogram(80) as spectrogram:
         spectrogram.fill(map(np.atleast_2d, [recording()]))
-        transcriber.encoder.encode(spectrogram.window(0, then_silence=True))
-    return transcriber.decoder
+        transcriber.model.encoder.encode(spectrogram.window(0, then_silence=True))
+    return transcriber.model.decoder
 
 
 def relative_errors(found, expected):
@@ -54,7 +54,7 @@ def test_alignment_fills_the_decoder_and_leaves_no_trace(transcriber, decoder, v
 
 def test_without_alignment_heads_the_upper_layers_align(tmp_path):
     with Transcriber.load(write_speech_checkpoint(tmp_path, {"alignment_heads": None})) as transcriber:
-        assert transcriber.decoder.alignment_heads == [(1, 0), (1, 1)]
+        assert transcriber.model.decoder.alignment_heads == [(1, 0), (1, 1)]
 
 
 def test_a_wrong_alignment_head_stops_word_times_only(tmp_path):

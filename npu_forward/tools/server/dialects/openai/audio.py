@@ -7,9 +7,9 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from npu_forward.errors import validated
 from npu_forward.runtime.tasks import Task
 from npu_forward.tools.server.dialects.openai.fields import Fields
-from npu_forward.tools.server.dialects.openai.wire import validated
 from npu_forward.tools.server.engine.messages import Transcribe
 from npu_forward.tools.server.failures import RequestError
 from npu_forward.tools.server.http.bodies import limited

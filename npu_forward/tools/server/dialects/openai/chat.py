@@ -3,11 +3,11 @@
 import json
 from collections import Counter
 
+from npu_forward.errors import validated
 from npu_forward.runtime.generation.events import Event, ToolCall, calls_of, text_of
 from npu_forward.tools.server.dialects.openai.chat_request import ChatRequest, with_other_servers_names
 from npu_forward.tools.server.dialects.openai.fields import in_our_terms
 from npu_forward.tools.server.dialects.openai.reply import ChoicesReply
-from npu_forward.tools.server.dialects.openai.wire import validated
 from npu_forward.tools.server.http.json_text import Json
 from npu_forward.tools.server.service import Service
 
@@ -39,16 +39,16 @@ class ChatReply(ChoicesReply):
     def _whole_choice(self, index: int, events: list[Event]) -> Json:
         written = _message(events)
         message = {"role": "assistant", "content": None if "tool_calls" in written else "", "refusal": None} | written
-        reason = events[-1].finish_reason
+        reason = events[-1].ending
         return {"index": index, "message": message, "logprobs": self._logprobs(events), "finish_reason": reason}
 
     def _chunk_choices(self, event: Event) -> list[Json]:
-        index, delta = event.choice, _message([event])
+        index, delta = event.answer, _message([event])
         for call in delta.get("tool_calls", ()):
             call["index"] = self._streamed_calls[index]
             self._streamed_calls[index] += 1
         logprobs = self._logprobs([event]) if event.scored else None
-        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": event.finish_reason}
+        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": event.ending}
         if index in self._opened:
             return [choice]
         self._opened.add(index)

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from npu_forward.errors import bad_field
 from npu_forward.runtime.generation.chat.messages import ChatMessage, ChatSettings, LimitedSchema, ReasoningEffort
-from npu_forward.runtime.generation.request import Conversation, Request, Schema
+from npu_forward.runtime.generation.request import Conversation, GenerationRequest, Schema
 from npu_forward.tools.server.dialects.openai.fields import Fields, SamplingFields
 from npu_forward.tools.server.failures import RequestError
 from npu_forward.tools.server.http.json_text import Json
@@ -102,7 +102,7 @@ class ChatRequest(SamplingFields, ChatSettings):
     continue_final_message: bool | None = None  # these two are vLLM's
     add_generation_prompt: bool = True
 
-    def as_request(self) -> Request:
+    def as_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise bad_field("top_logprobs", "it needs logprobs to be true")
         named, variables = self.response_format.json_schema, self.chat_template_kwargs
@@ -112,4 +112,4 @@ class ChatRequest(SamplingFields, ChatSettings):
         messages = [message.for_template() for message in self.messages]
         conversation = Conversation(messages, wishes, self.reasoning_effort, variables, self.continue_final_message)
         logprobs = self.top_logprobs if self.logprobs else None
-        return Request([conversation], self.options(), self.n, logprobs, is_streamed=self.stream)
+        return GenerationRequest([conversation], self.options(), self.n, logprobs, is_streamed=self.stream)

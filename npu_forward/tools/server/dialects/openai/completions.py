@@ -5,15 +5,14 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from npu_forward.errors import bad_field
+from npu_forward.errors import bad_field, validated
 from npu_forward.runtime.generation.events import Event, text_of
-from npu_forward.runtime.generation.request import Request
+from npu_forward.runtime.generation.request import GenerationRequest
 from npu_forward.runtime.sampling import Logprobs
 from npu_forward.runtime.text.stream import Detokenizer
 from npu_forward.runtime.text.tokenizer import Tokenizer
 from npu_forward.tools.server.dialects.openai.fields import SamplingFields, in_our_terms
 from npu_forward.tools.server.dialects.openai.reply import ChoicesReply
-from npu_forward.tools.server.dialects.openai.wire import validated
 from npu_forward.tools.server.http.json_text import Json
 from npu_forward.tools.server.options import MAX_COPIED_LOGPROBS, MAX_TOP_LOGPROBS
 from npu_forward.tools.server.service import Service
@@ -69,7 +68,9 @@ class CompletionReply(ChoicesReply):
     def __init__(self, service: Service, body: Json) -> None:
         fields = validated(CompletionRequest, in_our_terms(body))
         scores_prompts = fields.echo and fields.logprobs is not None
-        request = Request(fields.prompt, fields.options(), fields.n, fields.logprobs, scores_prompts, fields.stream)
+        request = GenerationRequest(
+            fields.prompt, fields.options(), fields.n, fields.logprobs, scores_prompts, fields.stream
+        )
         super().__init__(service, fields, request)
         copies = self.generation.prompt_tokens * (fields.n - 1) * (1 + (fields.logprobs or 0))
         if scores_prompts and copies > MAX_COPIED_LOGPROBS:
@@ -81,7 +82,7 @@ class CompletionReply(ChoicesReply):
         self._echoed: set[int] = set()  # choices
 
     def _chunk_choices(self, event: Event) -> list[Json]:
-        return [self._whole_choice(event.choice, [event])]
+        return [self._whole_choice(event.answer, [event])]
 
     def _whole_choice(self, index: int, events: list[Event]) -> Json:
         generation, text = self.generation, text_of(events)
@@ -96,7 +97,7 @@ class CompletionReply(ChoicesReply):
             scores = [None, *scorer.prompt_logprobs]  # nothing comes before the first token, so it has none
             rows = [*zip(echo.ids, scores, echo.offsets, strict=False), *rows]
         logprobs = None if generation.request.logprobs is None else self._logprobs(rows)
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": events[-1].finish_reason}
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": events[-1].ending}
 
     def _logprobs(self, rows: list[tuple[int, Logprobs | None, int]]) -> Json:
         name = self._tokenizer.token_text

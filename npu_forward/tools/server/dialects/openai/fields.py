@@ -82,10 +82,20 @@ class Fields(Shaped):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, fields: Any) -> Any:
-        for name in cls.unsupported.keys() & fields.keys() if isinstance(fields, dict) else ():
+        if not isinstance(fields, dict):
+            return fields
+        for name in cls.unsupported.keys() & fields.keys():
             if fields[name] not in (*EMPTY, *cls.unsupported[name]):
                 raise RequestError(400, f"{name} is not supported by this server", "unsupported_parameter", name)
         return fields
+
+
+def _first_set(fields: Json, name: str) -> Any:
+    """The value of the first of this field's names that has one."""
+    for each in _OTHER_NAMES.get(name, [name]):
+        if each in fields and fields[each] not in _UNSET.get(name, ()):
+            return fields[each]
+    return None
 
 
 def in_our_terms(fields: Json) -> Json:
@@ -93,8 +103,7 @@ def in_our_terms(fields: Json) -> Json:
     given = {name: value for name, value in fields.items() if value not in EMPTY or name in ("prompt", "messages")}
     ours = dict(given)
     for name in _OTHER_NAMES.keys() | _UNSET.keys():
-        values = (given.get(each) for each in _OTHER_NAMES.get(name, [name]))
-        ours[name] = next((value for value in values if value not in (None, *_UNSET.get(name, ()))), None)
+        ours[name] = _first_set(given, name)
     if isinstance(ours.get("top_k"), int):
         ours["top_k"] = max(ours["top_k"], 0)
     if ours.get("repeat_last_n") == 0:  # llama.cpp's and Ollama's way to turn the penalty off

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from npu_forward.runtime.generation.events import Event
-from npu_forward.runtime.generation.request import Request
+from npu_forward.runtime.generation.request import GenerationRequest
 from npu_forward.tools.server.dialects.openai.fields import SamplingFields
 from npu_forward.tools.server.dialects.openai.wire import server_sent
 from npu_forward.tools.server.http.json_text import Json
@@ -18,10 +18,10 @@ class ChoicesReply(ABC):
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, service: Service, fields: SamplingFields, request: Request) -> None:
+    def __init__(self, service: Service, fields: SamplingFields, request: GenerationRequest) -> None:
         service.check_size(len(request.prompts) * request.choices)
-        generator = service.generator
-        self.generation, self._tokenizer = generator.prepare(request), generator.tokenizer
+        preparer = service.preparer
+        self.generation, self._tokenizer = preparer.prepare(request), preparer.tokenizer
         self._streams_usage = fields.stream_options.include_usage
         self._head = {
             "id": self.id_prefix + secrets.token_hex(12),

@@ -1,8 +1,7 @@
-"""Server-sent events and errors as OpenAI writes them."""
+"""Server-sent events, errors and keys as OpenAI writes them."""
 
-from pydantic import BaseModel, ValidationError
+from starlette.datastructures import Headers
 
-from npu_forward.errors import first_problem
 from npu_forward.tools.server.failures import RequestError
 from npu_forward.tools.server.http.json_text import Json, json_line
 
@@ -20,8 +19,6 @@ def error_body(error: RequestError) -> Json:
     return {"error": {"message": message, "type": kind, "param": error.field, "code": error.code}}
 
 
-def validated[Body: BaseModel](model: type[Body], fields: Json) -> Body:
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise first_problem(error) from None
+def bearer_key(headers: Headers) -> str:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""

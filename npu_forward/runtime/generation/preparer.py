@@ -9,7 +9,7 @@ from npu_forward.runtime.generation.answer import Answer, CallOrSchemaAnswer
 from npu_forward.runtime.generation.chat.prompting import Chat
 from npu_forward.runtime.generation.chat.readers import Reader
 from npu_forward.runtime.generation.generation import Generation
-from npu_forward.runtime.generation.request import Conversation, Prompt, Request
+from npu_forward.runtime.generation.request import Conversation, GenerationRequest, Prompt
 from npu_forward.runtime.jobs import Job, JobLimits
 from npu_forward.runtime.text.assets import TextAssets
 from npu_forward.runtime.text.chat_encoder import ChatEncoder
@@ -18,7 +18,7 @@ from npu_forward.runtime.text.tokenizer import Tokenizer
 _OWNERS = itertools.count(1)
 
 
-class Generator:
+class Preparer:
     def __init__(self, assets: TextAssets, limits: JobLimits) -> None:
         self._assets, self.limits = assets, limits
 
@@ -35,7 +35,7 @@ class Generator:
             return self._chat.prepare(prompt).prompt
         return self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
 
-    def prepare(self, request: Request) -> Generation:
+    def prepare(self, request: GenerationRequest) -> Generation:
         """Whatever is wrong with the request is raised here, before any of its answer has gone out."""
         blank = Job([], request.options, self.end_tokens, logprobs=request.logprobs, owner=next(_OWNERS))
         answers: list[Answer] = []
@@ -46,7 +46,7 @@ class Generator:
                 answers += self._raw_answers(request, self.encode(prompt), blank, len(answers))
         return Generation(request, answers)
 
-    def _raw_answers(self, request: Request, ids: list[int], blank: Job, first: int) -> Iterator[Answer]:
+    def _raw_answers(self, request: GenerationRequest, ids: list[int], blank: Job, first: int) -> Iterator[Answer]:
         stops = request.options.stop
         job = replace(blank, prompt=ids, prompt_logprobs=request.prompt_logprobs)
         self.limits.check(job)
@@ -55,18 +55,20 @@ class Generator:
             reader = Reader(self.tokenizer, stops, opens_text=False) if has_text else None
             yield Answer(first + choice, _job_for(choice, job, request, reader), reader)
 
-    def _chat_answers(self, request: Request, conversation: Conversation, blank: Job, first: int) -> Iterator[Answer]:
+    def _chat_answers(
+        self, request: GenerationRequest, conversation: Conversation, blank: Job, first: int
+    ) -> Iterator[Answer]:
         turn = self._chat.prepare(conversation)
         self.limits.check(replace(blank, prompt=turn.prompt))
-        grammar = turn.grammar  # written in any case, so that a schema is refused now
-        opening = turn.without_schema or turn
-        job = replace(blank, prompt=turn.prompt, grammar=grammar if opening is turn else opening.grammar)
+        job = replace(blank, prompt=turn.prompt, grammar=turn.grammar)  # a bad schema is refused here
+        stops, first_run = request.options.stop, turn.without_schema
         for choice in range(request.choices):
-            reader = opening.new_reader(request.options.stop)
-            if opening is turn:
-                yield Answer(first + choice, _job_for(choice, job, request, reader), reader)
+            if first_run:
+                first_job = replace(job, choice=choice, grammar=first_run.grammar)
+                yield CallOrSchemaAnswer(first + choice, first_job, first_run.new_reader(stops), turn.final_answer)
             else:
-                yield CallOrSchemaAnswer(first + choice, replace(job, choice=choice), reader, turn.final_answer)
+                reader = turn.new_reader(stops)
+                yield Answer(first + choice, _job_for(choice, job, request, reader), reader)
 
     @cached_property
     def _encoder(self) -> ChatEncoder:
@@ -77,6 +79,6 @@ class Generator:
         return Chat(self._encoder)
 
 
-def _job_for(choice: int, job: Job, request: Request, reader: Reader | None) -> Job:
+def _job_for(choice: int, job: Job, request: GenerationRequest, reader: Reader | None) -> Job:
     is_watched = request.is_streamed or (reader is not None and reader.may_end_early)
     return replace(job, choice=choice, is_watched=is_watched, prompt_logprobs=job.prompt_logprobs and choice == 0)
