@@ -152,7 +152,7 @@ def test_bad_options_are_named(transcriber, options, message):
 
 def test_an_english_only_model_starts_without_language_or_task(tmp_path):
     with Transcriber.load(write_speech_checkpoint(tmp_path, {"is_multilingual": False})) as english:
-        assert english.vocabulary.opening("en", "transcribe") == [english.vocabulary.start]
+        assert english.model.vocabulary.opening("en", "transcribe") == [english.model.vocabulary.start]
         found = english.transcribe(chirp(), words=True)
         assert (found.language, bool(found.words)) == ("en", True)
         for options, message in [({"language": "de"}, "only en"), ({"task": "translate"}, "cannot translate")]:
