@@ -35,10 +35,10 @@ class Launch(Step):
         self.weights, self.activations, self.sums, self.groups = weights, activations, sums, groups
         first_panel = first_output // PANEL
         kernel: Callable[..., None]
-        arguments: wide.Arguments | narrow.Arguments
+        arguments: wide.WideArguments | narrow.NarrowArguments
         if weights.format.levels is None:
             kernel = wide.multiply
-            arguments = wide.Arguments(
+            arguments = wide.WideArguments(
                 activations, weights.panels, weights.column_sums, sums, weights.inputs, weights.outputs, first_panel
             )
         else:

@@ -33,7 +33,7 @@ _LONGEST_RUN = 4  # panels that share one working out of their row terms
 _FEWEST_RUNS = 12  # in a band, so that many threads still find work
 
 
-class Arguments(NamedTuple):
+class NarrowArguments(NamedTuple):
     activations: Pointer  # int8 (rows, inputs)
     panels: Pointer
     sums: Pointer  # int32 (rows, outputs)
@@ -47,11 +47,13 @@ class Arguments(NamedTuple):
     many_rows: Any  # the one for widened weights
 
 
-def arguments_for(weights: Weights, activations: Pointer, sums: Pointer, first_panel: int, pattern: str) -> Arguments:
+def arguments_for(
+    weights: Weights, activations: Pointer, sums: Pointer, first_panel: int, pattern: str
+) -> NarrowArguments:
     """`pattern` is the one for many rows."""
     offset = weight_offset(weights.format)
     levels = np.resize(np.array(weights.format.levels), TABLE_ENTRIES)  # repeated, so a code's junk bits do no harm
-    return Arguments(
+    return NarrowArguments(
         activations,
         weights.panels,
         sums,
@@ -67,7 +69,7 @@ def arguments_for(weights: Weights, activations: Pointer, sums: Pointer, first_p
 
 
 @compiled
-def _write_row_terms(launch: Arguments, band: Band, scheme: Any, row_terms: Pointer) -> None:
+def _write_row_terms(launch: NarrowArguments, band: Band, scheme: Any, row_terms: Pointer) -> None:
     """One for each row of the band, followed by as many zeros."""
     for row in range(band.rows):
         activations = launch.activations + (band.first_row + row) * launch.inputs
@@ -79,18 +81,18 @@ def _write_row_terms(launch: Arguments, band: Band, scheme: Any, row_terms: Poin
 
 
 @compiled
-def _tables(launch: Arguments) -> Any:
+def _tables(launch: NarrowArguments) -> Any:
     return load_wide(launch.tables, TABLE_ENTRIES), load_wide(launch.tables + TABLE_ENTRIES, TABLE_ENTRIES)
 
 
 @compiled
-def _codes_of(launch: Arguments, matrix: int, panel: int) -> Pointer:
+def _codes_of(launch: NarrowArguments, matrix: int, panel: int) -> Pointer:
     panel_bytes = launch.inputs // BLOCK * launch.block_bytes
     return launch.panels + (matrix * (launch.outputs // PANEL) + panel) * panel_bytes
 
 
 @inlined
-def _multiply_flat(launch: Arguments, band: Band, row_terms: Pointer) -> None:
+def _multiply_flat(launch: NarrowArguments, band: Band, row_terms: Pointer) -> None:
     """One tile takes the whole panel, and reads just ahead of itself."""
     codes, zeros = _codes_of(launch, band.matrix, band.panel), integer_zeros(PANEL)
     at = Operands(
@@ -113,7 +115,7 @@ def _multiply_flat(launch: Arguments, band: Band, row_terms: Pointer) -> None:
 
 
 @inlined
-def _multiply_packed(launch: Arguments, band: Band, row_terms: Pointer) -> None:
+def _multiply_packed(launch: NarrowArguments, band: Band, row_terms: Pointer) -> None:
     """One tile takes all the rows. The panel's tiles share the fetching of the next slab."""
     blocks, zeros = launch.inputs // BLOCK, integer_zeros(_TILE_COLUMNS)
     pace = launch.block_bytes // _COLUMN_TILES
@@ -142,7 +144,7 @@ def _multiply_packed(launch: Arguments, band: Band, row_terms: Pointer) -> None:
 
 
 @compiled
-def _widen(launch: Arguments, codes: Pointer, blocks: int, widened: Pointer) -> Any:
+def _widen(launch: NarrowArguments, codes: Pointer, blocks: int, widened: Pointer) -> Any:
     """Widens a slab for the columns of one tile, and returns their terms."""
     terms, tables = integer_zeros(_TILE_COLUMNS), _tables(launch)
     for block in range(blocks):
@@ -152,7 +154,7 @@ def _widen(launch: Arguments, codes: Pointer, blocks: int, widened: Pointer) -> 
 
 
 @inlined
-def _multiply_widened(launch: Arguments, band: Band, panel: int, row_terms: Pointer, widened: Pointer) -> None:
+def _multiply_widened(launch: NarrowArguments, band: Band, panel: int, row_terms: Pointer, widened: Pointer) -> None:
     """All tiles of the panel share the fetching of the next slab."""
     blocks, row_tiles = launch.inputs // BLOCK, ceil_div(band.rows, _TILE_ROWS)
     slab = ceil_div(blocks, ceil_div(blocks, _WIDENED_SLAB))
@@ -190,7 +192,7 @@ def _multiply_widened(launch: Arguments, band: Band, panel: int, row_terms: Poin
 
 
 @compiled
-def multiply_narrow(task: int, scratch: Pointer, groups: Pointer, launch: Arguments) -> None:
+def multiply_narrow(task: int, scratch: Pointer, groups: Pointer, launch: NarrowArguments) -> None:
     """Many rows go in runs of panels: the piece with a run's first panel does all of it, and the others nothing."""
     widened = pointer_to(np.int8, scratch)
     row_terms = pointer_to(np.int32, widened + _WIDENED_SLAB * _WIDENED_BLOCK_BYTES)

@@ -16,7 +16,7 @@ _READ_AHEAD = 4096  # bytes
 _ROWS_FOR_BANDS = 64
 
 
-class Arguments(NamedTuple):
+class WideArguments(NamedTuple):
     activations: Pointer  # int8 (rows, inputs)
     panels: Pointer
     column_sums: Pointer
@@ -89,7 +89,7 @@ def _slab_stripes(rows: int, stripes: int) -> int:
 
 
 @compiled
-def _multiply_band(launch: Arguments, band: Band) -> None:
+def _multiply_band(launch: WideArguments, band: Band) -> None:
     """Memory and arithmetic overlap: a lone tile reads just ahead of itself, and several share the next slab."""
     stripes = launch.inputs // GROUP
     first_column = band.matrix * launch.outputs + band.panel * PANEL
@@ -124,7 +124,7 @@ def _multiply_band(launch: Arguments, band: Band) -> None:
 
 
 @compiled
-def multiply(task: int, _scratch: Pointer, groups: Pointer, launch: Arguments) -> None:
+def multiply(task: int, _scratch: Pointer, groups: Pointer, launch: WideArguments) -> None:
     panels = launch.outputs // PANEL - launch.first_panel
     group, first_piece, end_piece = pieces_of(task, groups, panels, _ROWS_FOR_BANDS)
     for piece in range(first_piece, end_piece):
