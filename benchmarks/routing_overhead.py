@@ -12,10 +12,12 @@ from types import SimpleNamespace
 from benchmarks.cliff import pass_ms
 from npu_forward import Engine
 from npu_forward.kernels.backends.cpu import EmulateBackend
+from npu_forward.kernels.backends.xdna.manifest import Limits
 from npu_forward.runtime.device.launcher import Launcher
 from npu_forward.runtime.device.npu import projection_shapes
 from npu_forward.runtime.models.decoder.mixer import Chunk
 from npu_forward.scheduler.costs import CPU, Shape
+from npu_forward.scheduler.sharing import Timing
 
 MOST_MICROSECONDS = 20
 
@@ -25,14 +27,28 @@ class StandIn(EmulateBackend):
 
     has_contexts = True
     seconds = 0.0
+    is_warm = True  # it is its own flight
 
-    def holds(self, weights):
-        return True
+    def held_outputs(self, weights):
+        return weights.outputs
 
-    def launch(self, family, weights, activations, sums):
+    def cuts(self, weights):
+        return tuple(Limits(input_step=128, output_step=256).cut_tiles(weights.inputs, weights.outputs))
+
+    def start(self, family, weights, activations, sums):
+        return self
+
+    def wait(self):
         if self.seconds:
             time.sleep(self.seconds)
-        return True
+
+    def collect(self):
+        pass
+
+
+def priced_on_cpu(launch):
+    """The CPU's launches do nothing either, but must not be seen to be free."""
+    return lambda step, matrix, piece: Timing(1e6) if piece.route == CPU else launch(step, matrix, piece)
 
 
 def microseconds_per_launch(forward, lengths):
@@ -41,6 +57,7 @@ def microseconds_per_launch(forward, lengths):
     for shape in set(projection_shapes(forward.pack).values()):
         for power in range(9):
             launcher.router.costs(Shape(*shape)).record(CPU, 2**power, 1e6)
+    launcher._dispatcher.launch = priced_on_cpu(launcher._dispatcher.launch)
     spent, run = [], launcher.run
 
     def timed_run(program):
@@ -70,7 +87,7 @@ def decode_ms(forward, launchers, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    with Engine.load(parser.parse_args().model, backend="cpu") as engine:
+    with Engine.load(parser.parse_args().model, backend="cpu", weights="int8") as engine:
         forward = engine.batcher.forward
         plain, slow_device = forward.lease.launcher, StandIn(None)
         slow_device.seconds = 1e-3

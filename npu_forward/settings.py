@@ -15,6 +15,7 @@ class Settings(BaseSettings):
 
     home: Path = Field(default=user_cache_path("npu-forward"), alias="NPU_FORWARD_HOME")
     prefill_split: Literal["0", "1"] | None = Field(default=None, alias="NPU_PREFILL_SPLIT")
+    share: float | None = Field(default=None, alias="NPU_SHARE", ge=0, lt=1)  # of each launch, for the device
     batch_check: Literal["0", "1"] = Field(default="0", alias="NPU_BATCH_CHECK")
 
     @property

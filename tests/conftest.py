@@ -15,7 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Tests get an empty store of their own, and share the user's compiled kernels."""
-    for variable in ("NPU_PREFILL_SPLIT", "NPU_BATCH_CHECK", "NPU_FORWARD_API_KEY"):
+    for variable in ("NPU_PREFILL_SPLIT", "NPU_SHARE", "NPU_BATCH_CHECK", "NPU_FORWARD_API_KEY"):
         os.environ.pop(variable, None)
     os.environ.setdefault("NUMBA_CACHE_DIR", str(read_settings().home / "compiled"))
     home = tempfile.TemporaryDirectory()

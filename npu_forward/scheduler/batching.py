@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-WIDE_ROWS = 128
+from npu_forward.scheduler.split import WIDE_ROWS
 
 
 def share_rows(pending: Sequence[int], max_rows: int, streaming: bool) -> list[int]:
@@ -12,14 +12,17 @@ def share_rows(pending: Sequence[int], max_rows: int, streaming: bool) -> list[i
     that it waits no longer than that, and up to `max_rows` otherwise. The oldest prompt is sure of half of that
     room, and the shortest ones take the rest, so that neither kind waits for the other.
     """
-    rows = [int(tokens == 1) for tokens in pending]
+    rows = [1 if tokens == 1 else 0 for tokens in pending]
     prompts = [index for index, tokens in enumerate(pending) if tokens > 1]
     if not prompts:
         return rows
     decoding = sum(rows)
-    room = min(max_rows, (decoding // WIDE_ROWS + 1) * WIDE_ROWS if streaming else max_rows) - decoding
-    rows[prompts[0]] = min(pending[prompts[0]], room // 2)
-    room -= rows[prompts[0]]
+    if streaming:
+        wide_launches = decoding // WIDE_ROWS + 1  # the fewest that leave room beside the decode rows
+        max_rows = min(max_rows, wide_launches * WIDE_ROWS)
+    room, oldest = max_rows - decoding, prompts[0]
+    rows[oldest] = min(pending[oldest], room // 2)
+    room -= rows[oldest]
     for index in sorted(prompts, key=lambda index: pending[index]):
         more = min(pending[index] - rows[index], room)
         rows[index] += more

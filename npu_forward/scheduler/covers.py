@@ -1,26 +1,36 @@
 """The ways to cover a projection's rows with launches, and the choice among them for a whole pass."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
-from npu_forward.scheduler.costs import CPU, LaunchCosts
-from npu_forward.scheduler.split import MARGIN
+from npu_forward.scheduler.costs import CPU
 
 
-class Share(NamedTuple):
+class Span(NamedTuple):
     """Consecutive rows that go to one route, in launches of `step` rows and then the remainder."""
 
     route: int
     rows: int
     step: int
+    cut: int = 0  # if not 0, the launches are shared: the route takes the columns before it, and the CPU the others
 
     @property
     def launches(self) -> int:
-        return -(-self.rows // self.step)
+        return math.ceil(self.rows / self.step)
+
+    @property
+    def fill(self) -> int:
+        """The rows of its first launch."""
+        return min(self.rows, self.step)
+
+    def device_outputs(self, outputs: int) -> int:
+        """How many of a matrix's columns the device takes."""
+        return 0 if self.route == CPU else self.cut or outputs
 
 
-Cover = tuple[Share, ...]  # widest family first, the CPU last
+Cover = tuple[Span, ...]  # widest family first, the CPU last
 
 
 class Option(NamedTuple):
@@ -29,36 +39,33 @@ class Option(NamedTuple):
     families: tuple[int, ...]  # the hardware contexts that it needs, in order
 
 
+def families_of(cover: Cover) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(span.route for span in cover if span.route != CPU))
+
+
+def device_share(cover: Cover, outputs: int) -> float:
+    """The part of a projection's multiplications that the device does."""
+    on_device = sum(span.rows * span.device_outputs(outputs) for span in cover)
+    return on_device / (sum(span.rows for span in cover) * outputs)
+
+
 def covers(rows: int, widths: Sequence[int], has_cpu: bool) -> Iterator[Cover]:
     """Every cover that could be the cheapest, from `widths` (narrowest first). Wider launches come first."""
     if rows == 0:
         yield ()
-    elif not widths:
+        return
+    if not widths:
         if has_cpu:
-            yield (Share(CPU, rows, rows),)
-    else:
-        *narrower, width = widths
-        most = -(-rows // width)
-        # A launch of the narrowest family that beats the CPU for one block of rows does so for all of them.
-        for launches in range(most, -1, -1) if narrower else dict.fromkeys((most, rows // width, 0)):
-            taken = min(launches * width, rows)
-            share = (Share(width, taken, width),) if taken else ()
-            yield from (share + rest for rest in covers(rows - taken, narrower, has_cpu))
-
-
-def priced(cover: Cover, costs: LaunchCosts, margin_below: int = 0, typical: bool = False) -> Option | None:
-    """None if part of it is unmeasured. Several launches are all priced as full ones.
-
-    If their family is narrower than `margin_below`, they must also save the two-family rule's margin.
-    """
-    total = 0.0
-    for share in cover:
-        each, launches = costs.cost(share.route, min(share.rows, share.step), typical), share.launches
-        if each is None:
-            return None
-        is_split = launches > 1 and share.step == share.route < margin_below
-        total += each * launches / (MARGIN if is_split else 1)
-    return Option(total, cover, tuple(share.route for share in cover if share.route != CPU))
+            yield (Span(CPU, rows, rows),)
+        return
+    *narrower, width = widths
+    most = math.ceil(rows / width)
+    # A launch of the narrowest family that beats the CPU for one block of rows does so for all of them.
+    counts = range(most + 1) if narrower else {most, rows // width, 0}
+    for launches in sorted(counts, reverse=True):
+        taken = min(launches * width, rows)
+        for rest in covers(rows - taken, narrower, has_cpu):
+            yield (Span(width, taken, width), *rest) if taken else rest
 
 
 def cheapest_by_families(options: Sequence[Option]) -> list[Option]:
@@ -72,10 +79,14 @@ def cheapest_by_families(options: Sequence[Option]) -> list[Option]:
 def count_switches(families: Sequence[tuple[int, ...]]) -> int:
     """Changes of hardware context in a pass that repeats. A mixed cover starts from whichever end is loaded."""
     needs = [need for need in families if need]
-    switches, loaded = 0, needs[-1][-1] if needs else None
+    if not needs:
+        return 0
+    switches, loaded = 0, needs[-1][-1]
     for need in needs:
-        first, last = (need[-1], need[0]) if need[-1] == loaded else (need[0], need[-1])
-        switches += (first != loaded) + len(need) - 1
+        first, last = need[0], need[-1]
+        if last == loaded:
+            first, last = last, first
+        switches += len(need) - 1 if first == loaded else len(need)
         loaded = last
     return switches
 
@@ -88,22 +99,27 @@ def choose(order: Sequence[int], options: Sequence[Sequence[Option]], switch_ms:
     cheapest = [each[0] for each in options]
     if not switch_ms or len({family for option in cheapest for family in option.families}) < 2:
         return cheapest
-    counts = {demand: len(list(launches)) for demand, launches in groupby(sorted(order))}
+    counts = Counter(order)
 
     def total(chosen: list[Option]) -> float:
         switches = count_switches([chosen[demand].families for demand in order])
         return sum(chosen[demand].ms * count for demand, count in counts.items()) + switches * switch_ms
 
-    def within(family: int) -> list[Option]:
-        return [next((option for option in each if option.families in ((), (family,))), each[0]) for each in options]
-
     families = sorted({family for each in options for option in each for family in option.families})
-    best = min([cheapest, *map(within, families)], key=total)
+    in_one_family = [[_cheapest_within(family, each) for each in options] for family in families]
+    best = min([cheapest, *in_one_family], key=total)
     least = total(best)
     for demand, each in enumerate(options):
         for option in each:
-            if option is not best[demand]:
-                changed = [*best[:demand], option, *best[demand + 1 :]]
-                if (cost := total(changed)) < least:
-                    best, least = changed, cost
+            if option is best[demand]:
+                continue
+            changed = [*best[:demand], option, *best[demand + 1 :]]
+            cost = total(changed)
+            if cost < least:
+                best, least = changed, cost
     return best
+
+
+def _cheapest_within(family: int, options: Sequence[Option]) -> Option:
+    """The cheapest that needs no other family, if there is one."""
+    return next((option for option in options if option.families in ((), (family,))), options[0])

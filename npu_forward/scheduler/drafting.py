@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
 MAX_GUESSES = 15  # with the last real token, one narrow launch
 _MAX_ROWS = 128
@@ -26,7 +27,7 @@ class Acceptance:
 
     def record(self, kind: Hashable, was_right: bool) -> None:
         right, total = self._outcomes.get(kind, (0, 0))
-        self._outcomes[kind] = right * _MEMORY + was_right, total * _MEMORY + 1
+        self._outcomes[kind] = right * _MEMORY + (1 if was_right else 0), total * _MEMORY + 1
 
 
 class PassCosts:
@@ -61,6 +62,14 @@ class PassCosts:
         return min(self._samples[nearest]) * (1 + _UNMEASURED_ROW * rows) / (1 + _UNMEASURED_ROW * nearest)
 
 
+class _Offer(NamedTuple):
+    """One guess, for a spare row."""
+
+    reach: float  # the chance that it and all before it are right
+    depth: int
+    stream: int
+
+
 def choose_lengths(chances: Sequence[Sequence[float]], cost: PassCosts, spent: float = 0) -> tuple[list[int], float]:
     """How many of each stream's guesses to verify, and the tokens per second that this should bring.
 
@@ -69,21 +78,21 @@ def choose_lengths(chances: Sequence[Sequence[float]], cost: PassCosts, spent: f
     and equal guesses take turns.
     """
     streams = len(chances)
-    offers = sorted(
-        (-reach, depth, stream)
-        for stream, chain in enumerate(chances)
-        for depth, reach in enumerate(accumulate(chain, mul))
-    )[: max(_MAX_ROWS - streams, 0)]
+    offers = []
+    for stream, chain in enumerate(chances):
+        offers += [_Offer(reach, depth, stream) for depth, reach in enumerate(accumulate(chain, mul))]
+    offers.sort(key=lambda offer: (-offer.reach, offer.depth, offer.stream))
+    spare_rows = max(_MAX_ROWS - streams, 0)
     tokens = float(streams)
     best_rate, best_count = tokens / (cost(streams) + spent), 0
-    for count, (negative_reach, _, _) in enumerate(offers, 1):
-        tokens -= negative_reach
+    for count, offer in enumerate(offers[:spare_rows], 1):
+        tokens += offer.reach
         rate = tokens / (cost(streams + count) + spent)
         if rate > best_rate:
             best_rate, best_count = rate, count
     lengths = [0] * streams
-    for _, _, stream in offers[:best_count]:
-        lengths[stream] += 1
+    for offer in offers[:best_count]:
+        lengths[offer.stream] += 1
     return lengths, best_rate
 
 

@@ -1,10 +1,12 @@
 """The two-family rule: one wide launch, or several narrow ones."""
 
+import math
 from enum import Enum
 from typing import NamedTuple
 
 from npu_forward.scheduler.costs import LaunchCosts
 
+WIDE_ROWS = 128  # of the usual wide family
 MARGIN = 0.9  # a split must save a tenth
 
 
@@ -56,7 +58,7 @@ def decide(
         return Decision(rows, False, Reason.UNMEASURED)
     if narrow is None:
         return Decision(rows, True, Reason.PROBE)
-    total = -(-rows // widths.narrow) * narrow
+    total = math.ceil(rows / widths.narrow) * narrow
     if total < MARGIN * wide:
         return Decision(rows, True, Reason.NARROW_CHEAPER)
     return Decision(rows, False, Reason.LEVEL if total <= wide else Reason.WIDE_CHEAPER)

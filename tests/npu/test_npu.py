@@ -15,6 +15,8 @@ from tests.support import tiny
 from tests.support.npu import mlir_aie, prefer_the_npu, with_kernels
 
 pytestmark = pytest.mark.npu
+# By NPU_PREFILL_SPLIT
+FAMILIES_USED = {None: {"xdna/16", "xdna/128", "xdna/256"}, "0": {"xdna/16", "xdna/128"}, "1": {"xdna/16"}}
 
 
 def launches(engine):
@@ -41,7 +43,23 @@ def test_logits_are_the_cpus_bit_for_bit(checkpoint, load, family, weights):
                 prefer_the_npu(engine)
             for length in (1, 16, 17, 64, 65, 128, 140, 273):
                 assert engine.logits(ids[:length]).tobytes() == expected[:length].tobytes(), (backend, split, length)
-            assert set(launches(engine)) == ({"xdna/16"} if split == "1" else {"xdna/16", "xdna/128"})
+            if (backend, split) == ("auto", None):  # its costs are seeded, so it need not try every family
+                assert {"xdna/16"} <= set(launches(engine)) <= FAMILIES_USED[split]
+            else:
+                assert set(launches(engine)) == FAMILIES_USED[split]
+
+
+@pytest.mark.parametrize("share", ["0.1", "0.5", "0.9"])
+@pytest.mark.parametrize(("family", "weights"), [("llama", "int8"), ("qwen2", "int4"), ("granitemoe", "int8")])
+def test_logits_are_the_same_at_every_share(checkpoint, load, monkeypatch, family, weights, share):
+    with_kernels(checkpoint(family), weights=weights)
+    ids = tiny.random_ids(273)
+    expected = load(family, weights=weights).logits(ids)
+    monkeypatch.setenv("NPU_SHARE", share)
+    engine = load(family, weights=weights, backend="auto")
+    for length in (1, 17, 65, 140, 273):
+        assert engine.logits(ids[:length]).tobytes() == expected[:length].tobytes(), length
+    assert set(launches(engine)) == {f"{route}-shared" for route in FAMILIES_USED[None]}
 
 
 def test_auto_measures_for_itself_and_gives_the_same_text(checkpoint, load):
@@ -49,21 +67,25 @@ def test_auto_measures_for_itself_and_gives_the_same_text(checkpoint, load):
     prompt, options = tiny.random_ids(140), {"max_tokens": 20, "ignore_eos": True}
     engine = load("mistral", backend="auto", threads=3)
     assert engine.generate(prompt, **options).ids == load("mistral").generate(prompt, **options).ids
-    assert set(launches(engine)) == {"cpu", "xdna/16", "xdna/128"}
+    assert set(launches(engine)) == {"cpu", *FAMILIES_USED[None]}
 
 
 def test_matrices_past_the_designs_limits_are_split(team, tmp_path):
-    shapes, random = {(8256, 64), (64, 16448), (8192, 512)}, np.random.RandomState(0)
+    shapes, random = {(8256, 1024), (64, 33024), (8192, 512)}, np.random.RandomState(0)
     design = Design.open(mlir_aie() / STOCK_DESIGN, python_of(mlir_aie()))
     kernels = build_kernels(tmp_path, tmp_path / "cache", usable_npu().generation, shapes, [16], design)
     backend = open_npu(team, tmp_path, kernels, shapes, tmp_path, auto=False)
     for inputs, outputs in shapes:
         matrix = random.randint(-127, 128, (outputs, inputs), np.int8)
         weights = Weights("big", tiled(matrix)[None], matrix.sum(axis=1, dtype=np.int32)[None])
-        for rows, warm in [(5, False), (3, True)]:
-            activations, sums = random.randint(-127, 128, (rows, inputs), np.int8), np.empty((rows, outputs), np.int32)
-            assert backend.launch(backend.families[0], weights, activations, sums) == warm
-            assert (sums == activations.astype(np.int32) @ matrix.T).all()
+        for rows, columns in [(5, 64), (5, outputs), *((3, cut) for cut in backend.cuts(weights))]:
+            activations, sums = random.randint(-127, 128, (rows, inputs), np.int8), np.zeros((rows, outputs), np.int32)
+            flight = backend.start(backend.families[0], weights, activations, sums[:, :columns])
+            flight.wait()
+            flight.collect()
+            assert (sums[:, :columns] == activations.astype(np.int32) @ matrix[:columns].T).all()
+            assert not sums[:, columns:].any()
+        assert backend.held_outputs(weights) == outputs
     backend.close()
 
 

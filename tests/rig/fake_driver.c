@@ -1,7 +1,8 @@
 /* A preloaded stand-in for the amdxdna kernel driver, under the real pyxrt, XRT and XDNA plugin.
  *
  * The device has its own copy of every data buffer, which only SYNC_BO updates, so a missed sync gives wrong numbers.
- * Array images and instruction streams are those of the stand-in toolchain: a design, and a design with a shape.
+ * Array images and instruction streams are those of the stand-in toolchain: a design, and a stream whose first
+ * operation carries a design and a shape. A context runs its commands in order.
  *
  *   RIG_DEVICE=npu1|npu2      4 columns and 6 contexts, or 8 and 16
  *   RIG_CONTEXTS_TAKEN=N      contexts that other processes hold
@@ -29,14 +30,14 @@
 
 enum { PAGE = 4096, MAX_BUFFERS = 1 << 14, MAX_CONTEXTS = 16, HEAP_ADDRESS = 0x4000000 };
 enum { COMPLETED = 4, ERROR = 5, TIMED_OUT = 8 }; /* ert_cmd_state */
-enum { MAX_REPEAT = 64, MAX_STRIDE = 4 << 20, MAX_WAIT_MS = 50, SLOW_WAITS = 3 };
+enum { MAX_REPEAT = 64, MAX_STRIDE = 4 << 20, MAX_WAIT_MS = 50, SLOW_WAITS = 3, MAX_COMMANDS = 4 };
 
 enum fault { NONE, FAILS, WATCHDOG, HANGS, SLOW, WRONG, INTERRUPT, NO_CONTEXTS, NO_MEMLOCK, REFUSED, FAULTS };
 static const char *fault_names[FAULTS] = {"",      "error",     "timeout",  "hang",   "slow",
                                           "wrong", "interrupt", "contexts", "memlock", "refused"};
 
 struct design { uint32_t core_rows, columns, m, k, n; };
-struct stream { struct design design; uint32_t rows, inputs, outputs; };
+struct stream { uint32_t header[3], bytes, operation[4]; struct design design; uint32_t rows, inputs, outputs; };
 struct __attribute__((packed)) packet {
   uint32_t header, unit_mask;
   uint64_t opcode, stream;
@@ -51,13 +52,19 @@ static struct buffer {
   char *host, *device;
 } buffers[MAX_BUFFERS];
 
-static struct context {
-  bool open;
-  struct design design;
-  struct packet *running;
+struct job {
+  struct packet *packet;
+  uint64_t number;
   int waits_left; /* negative: for ever */
   uint32_t outcome;
   bool interrupts;
+};
+
+static struct context {
+  bool open;
+  struct design design;
+  struct job queue[MAX_COMMANDS]; /* the unfinished ones, oldest first */
+  int queued;
 } contexts[MAX_CONTEXTS + 1];
 
 static int memory = -1; /* this process's buffers are ranges of one memfd */
@@ -124,7 +131,7 @@ static bool is_within_limits(const struct stream *stream) {
 
 static uint32_t multiply(const struct context *context, const struct packet *packet, bool wrongly) {
   const struct stream *stream = on_device(packet->stream, sizeof *stream);
-  if (packet->opcode != 3 || !stream || packet->stream_bytes != sizeof *stream) return ERROR;
+  if (packet->opcode != 3 || !stream || packet->stream_bytes != stream->bytes) return ERROR;
   if (memcmp(&stream->design, &context->design, sizeof context->design) || !is_within_limits(stream)) return ERROR;
   uint64_t rows = stream->rows, inputs = stream->inputs, outputs = stream->outputs;
   const int8_t *activations = on_device(packet->activations, rows * inputs);
@@ -154,49 +161,55 @@ static void mark_in_flight(const struct packet *packet, bool in_flight) {
   }
 }
 
-static void finish(struct context *context) {
-  mark_in_flight(context->running, false);
-  context->running->header = (context->running->header & ~15u) | context->outcome;
-  context->running = NULL;
+static void finish_oldest(struct context *context) {
+  struct job *job = context->queue;
+  mark_in_flight(job->packet, false);
+  job->packet->header = (job->packet->header & ~15u) | job->outcome;
+  memmove(job, job + 1, --context->queued * sizeof *job);
 }
 
 static int execute(struct amdxdna_drm_exec_cmd *command) {
   struct context *context = contexts + command->hwctx;
   if (!context->open || command->cmd_count != 1) return fail(EINVAL);
-  forbid(context->running, "a launch on a context whose last one is unfinished");
+  forbid(context->queued == MAX_COMMANDS, "more commands in flight than a context holds");
   enum fault fault = due_fault();
   plan.launches++;
   if (fault != NONE && fault != NO_MEMLOCK) announce(fault);
   if (fault == REFUSED) return fail(EIO);
-  context->running = (struct packet *)buffers[command->cmd_handles].host;
-  context->outcome = fault == FAILS || fault == NO_CONTEXTS ? ERROR
-                     : fault == WATCHDOG                    ? TIMED_OUT
-                                                            : multiply(context, context->running, fault == WRONG);
-  context->interrupts = fault == INTERRUPT;
-  context->waits_left = fault == HANGS ? -1 : fault == WATCHDOG || fault == SLOW || fault == INTERRUPT ? SLOW_WAITS : 0;
-  mark_in_flight(context->running, true);
-  if (!context->waits_left) finish(context);
-  command->seq = sequence++;
+  struct job job = {.packet = (struct packet *)buffers[command->cmd_handles].host, .number = sequence++};
+  job.outcome = fault == FAILS || fault == NO_CONTEXTS ? ERROR
+                : fault == WATCHDOG                    ? TIMED_OUT
+                                                       : multiply(context, job.packet, fault == WRONG);
+  job.interrupts = fault == INTERRUPT;
+  /* Even a sound launch lasts until it is waited for, so that touching its buffers before then is noticed. */
+  job.waits_left = fault == HANGS ? -1 : fault == WATCHDOG || fault == SLOW || fault == INTERRUPT ? SLOW_WAITS : 0;
+  mark_in_flight(job.packet, true);
+  context->queue[context->queued++] = job;
+  command->seq = job.number;
   return 0;
 }
 
 /* A wait takes a hundredth of its time, so that a hang does not hold up the tests. */
-static int wait_for(struct context *context, int64_t timeout_ms) {
+static int wait_for(struct context *context, uint64_t number, int64_t timeout_ms) {
   forbid(timeout_ms > MAX_WAIT_MS, "a wait that could hold the GIL for over 50 ms");
-  if (!context->running) return 0;
-  if (context->interrupts) {
-    context->interrupts = false;
-    raise(SIGINT);
-    return fail(EINTR);
+  while (context->queued && context->queue->number <= number) {
+    struct job *job = context->queue;
+    if (job->interrupts) {
+      job->interrupts = false;
+      raise(SIGINT);
+      return fail(EINTR);
+    }
+    if (job->waits_left) {
+      usleep(timeout_ms > 0 ? timeout_ms * 10 : 0);
+      if (job->waits_left < 0 || --job->waits_left > 0) return fail(ETIME);
+    }
+    finish_oldest(context);
   }
-  usleep(timeout_ms > 0 ? timeout_ms * 10 : 0);
-  if (context->waits_left < 0 || --context->waits_left > 0) return fail(ETIME);
-  finish(context);
   return 0;
 }
 
 static int wait_by_command(struct amdxdna_drm_wait_cmd *wait) {
-  return wait_for(contexts + wait->hwctx, wait->timeout ?: INT64_MAX);
+  return wait_for(contexts + wait->hwctx, wait->seq, wait->timeout ?: INT64_MAX);
 }
 
 /* A context's sync object has the context's own handle. The deadline is on the monotonic clock. */
@@ -204,7 +217,7 @@ static int wait_by_syncobj(struct drm_syncobj_timeline_wait *wait) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   int64_t left = wait->timeout_nsec - (now.tv_sec * 1000000000ll + now.tv_nsec);
-  return wait_for(contexts + *(uint32_t *)wait->handles, left / 1000000);
+  return wait_for(contexts + *(uint32_t *)wait->handles, *(uint64_t *)wait->points, left / 1000000);
 }
 
 static int create_context(struct amdxdna_drm_create_hwctx *request) {

@@ -14,6 +14,7 @@ from tests.support import tiny
 pytestmark = pytest.mark.skipif(bool(reason := rig.why_unavailable()), reason=str(reason))
 PROMPT = tiny.random_ids(140)
 ASK = ["--ids", " ".join(map(str, PROMPT)), "-n", "30", "--no-eos", "--speculate", "off"]
+FAMILIES = {"xdna/16", "xdna/128", "xdna/256"}
 SEED_COSTS = """
 import sys
 from npu_forward import Engine
@@ -91,6 +92,14 @@ def test_under_auto_a_fault_after_the_first_token_changes_nothing(npu_run, expec
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fault", ["hang:150:1", "hang:150", "memlock:3"])
+def test_a_hang_or_a_lack_of_memory_in_shared_launches_changes_nothing(npu_run, expected, fault):
+    status, ids, output = npu_run(RIG_FAULT=fault, NPU_SHARE=0.5)
+    assert (status, ids) == (0, expected), output
+    assert "rig: injected" in output
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "fault", "status"), [("auto", "interrupt", 130), ("xdna", "hang", 1)])
 def test_ctrl_c_or_a_hang_under_xdna_ends_cleanly(npu_run, expected, backend, fault, status):
     ended, ids, output = npu_run("--backend", backend, RIG_FAULT=f"{fault}:60:1")
@@ -137,4 +146,4 @@ def test_the_documented_command_runs_an_npu_run_line(checkpoint, load):
     line = ["npu-run", "-m", checkpoint(), "--backend", "xdna", *ASK, "--json"]
     done = subprocess.run([sys.executable, rig.__file__, "run", *line], capture_output=True, check=True)
     answer = json.loads(done.stdout)
-    assert (answer["ids"], answer["backend"], set(answer["launches"])) == (expected, "xdna", {"xdna/16", "xdna/128"})
+    assert (answer["ids"], answer["backend"], set(answer["launches"])) == (expected, "xdna", FAMILIES)

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npu_forward.scheduler.costs import CPU, LaunchCosts
-from npu_forward.scheduler.covers import Option, choose, count_switches, covers, priced
+from npu_forward.scheduler.costs import CPU, Shape
+from npu_forward.scheduler.covers import Option, choose, count_switches, covers
+from npu_forward.scheduler.plans import Routes
+from npu_forward.scheduler.router import Router
 
 COSTS = st.floats(0.1, 50)
 
@@ -17,7 +19,8 @@ COSTS = st.floats(0.1, 50)
 )
 def test_the_cheapest_of_all_covers_is_among_those_offered(rows, prices, cpu):
     widths = sorted(prices)
-    costs = LaunchCosts(widths[0])
+    priced = Router(Routes(tuple(widths), widths[0])).prices(Shape(64, 64))
+    costs = priced.costs
     for width in widths * 3:
         costs.record(width, width, prices[width])
     for fill in (1, 512) if cpu else ():
@@ -30,8 +33,8 @@ def test_the_cheapest_of_all_covers_is_among_those_offered(rows, prices, cpu):
 
     least = min(map(total, itertools.product(*(range(rows // width + 2) for width in widths))))
     offered = list(covers(rows, widths, has_cpu=bool(cpu)))
-    assert all(sum(share.rows for share in cover) == rows for cover in offered)
-    assert min(priced(cover, costs).ms for cover in offered) == pytest.approx(least)
+    assert all(sum(span.rows for span in cover) == rows for cover in offered)
+    assert min(map(priced.of, offered)) == pytest.approx(least)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.routing import CHANGES, MACHINES, NARROW, WIDE, Machine, Simulation
-from npu_forward.scheduler import router as router_module
+from benchmarks.routing import BURST, CHANGES, MACHINES, NARROW, WIDE, Machine, excess_after
+from benchmarks.virtual_clock import START_UP, Simulation
+from npu_forward.scheduler import pricing
 from npu_forward.scheduler.costs import CPU, STALE_MS, Shape
-from npu_forward.scheduler.router import Demand, Router, Routes
+from npu_forward.scheduler.plans import Demand, Piece, Routes
+from npu_forward.scheduler.router import Router
+from npu_forward.scheduler.sharing import Timing
 
 SHAPE = Shape(1000, 1000)
 TWO_FAMILIES = Routes((16, 128), 16)
@@ -26,14 +29,14 @@ def router_with(routes, prices, cpu_per_row=None, upload_ms=0.0):
 
 def run(router, pieces, time):
     for piece in pieces:
-        first = time()
-        router.record(SHAPE, piece, [first, *(time() for _ in range(router.retakes(SHAPE, piece, first)))])
+        first = Timing(time())
+        router.record(SHAPE, piece, [first, *(Timing(time()) for _ in range(router.retakes(SHAPE, piece, first)))])
 
 
 def launches(router, rows, resident=True):
     """The (route, rows) of each launch of a pass with one projection. None of them is timed."""
     demand = Demand(SHAPE, rows)
-    router.loaded = router.routes.widths[-1]
+    router.loaded = max(router.routes.widths)
     plan = router.plan([demand])
     seen = [piece[:3] for piece in router.pieces(demand, plan.covers.get(demand), resident)]
     router.finish(plan, 1)
@@ -45,7 +48,7 @@ def launches(router, rows, resident=True):
 def test_the_two_family_rule_is_the_special_case(narrow, wide, rows):
     router = router_with(TWO_FAMILIES, {16: narrow, 128: wide})
     demand = Demand(SHAPE, rows)
-    assert router.plan([demand]).covers[demand] == tuple(router.by_rule(demand))
+    assert router.plan([demand]).covers[demand] == tuple(router.prices(SHAPE).by_rule(rows))
 
 
 @pytest.mark.parametrize(
@@ -140,14 +143,14 @@ def test_noise_does_not_flap_a_route(monkeypatch):
         for _ in range(2000):
             plan = router.plan([demand])
             if demand in plan.probes:
-                run(router, router.take_probes(plan, demand), lambda: noise.gauss(1, 0.1))
+                run(router, plan.probes.pop(demand), lambda: noise.gauss(1, 0.1))
             run(router, router.pieces(demand, plan.covers[demand]), lambda: noise.gauss(1, 0.1))
             router.finish(plan, 10)
             routes.append(plan.covers[demand][0].route)
         return sum(map(int.__ne__, routes, routes[1:]))
 
     with_hysteresis = changes_between_level_routes()
-    monkeypatch.setattr(router_module, "HYSTERESIS", 1)
+    monkeypatch.setattr(pricing, "HYSTERESIS", 1)
     assert with_hysteresis <= 20 < changes_between_level_routes()
 
 
@@ -169,7 +172,7 @@ def test_an_abandoned_route_is_probed_again_within_two_percent_of_the_time(cpu_k
 def test_on_a_virtual_clock_the_total_is_near_the_best_before_and_after_a_change(number):
     simulation = Simulation(MACHINES[number])
     assert simulation.excess(measured=150) < 0.05
-    assert simulation.excess_after(list(CHANGES)[number % len(CHANGES)], measured=150) < 0.05
+    assert excess_after(simulation, 150, **list(CHANGES.values())[number % len(CHANGES)]) < 0.05
 
 
 @pytest.mark.parametrize("policy", ["wide", "rule"])
@@ -189,3 +192,36 @@ def test_under_a_load_that_comes_and_goes_estimates_stay_near_what_launches_take
         for estimate in fills.values()
     ]
     assert min(ratios) > 0.4  # noise alone can make a launch a third faster
+    assert max(ratios) < 2 * BURST * START_UP
+
+
+@pytest.mark.parametrize("cpu_kind", ["faster", "faster for few rows", "slower"])
+def test_a_burst_of_load_does_not_send_launches_to_routes_that_only_look_cheaper(cpu_kind):
+    assert Simulation(Machine(2.0, 0.0, cpu_kind, burst_ms=9000)).excess() < 0.1
+
+
+def test_a_change_of_load_is_believed_from_three_shapes_and_then_applied_to_all():
+    router, shapes = Router(TWO_FAMILIES), [Shape(64, 64 * number) for number in range(1, 6)]
+
+    def record(shape, ms):
+        router.record(shape, Piece(16, 0, 16), [Timing(ms)])
+
+    for shape in shapes * 3:
+        record(shape, 1.0)
+    for shape, ms in [(shapes[0], 4.0), (shapes[1], 4.0), (shapes[2], 1.0), (shapes[0], 4.0)]:
+        record(shape, ms)
+    assert router.costs(shapes[4]).cost(16, 16) == 1.0
+    for shape in shapes[2:4]:
+        record(shape, 4.0)
+    assert router.costs(shapes[4]).cost(16, 16) == 4.0
+    for shape in shapes[1:4]:
+        record(shape, 0.9)
+    assert router.costs(shapes[4]).cost(16, 16) == 1.0  # never below what it has been seen to take
+
+
+def test_a_third_family_is_chosen_by_cost_and_leaves_the_rule_alone():
+    routes, prices = Routes((64, 128, 256), 16), {64: 1.5, 128: 2, 256: 3}
+    assert launches(router_with(routes, prices), 256) == [(256, 256)]
+    assert launches(router_with(routes, prices), 100) == [(128, 100)]
+    assert launches(router_with(routes, prices | {256: 5}), 256) == [(128, 128)] * 2
+    assert launches(router_with(routes._replace(forced_split=False), prices), 256) == [(128, 128)] * 2

@@ -57,7 +57,7 @@ def test_the_rule(narrow, wide, rows, expected):
         (split, "total < MARGIN * wide", "total <= MARGIN * wide"),
         (split, "total <= wide", "total < wide"),
         (split, "rows <= widths.narrow", "rows < widths.narrow"),
-        (split, "-(-rows // widths.narrow)", "(rows // widths.narrow)"),
+        (split, "math.ceil(rows / widths.narrow)", "(rows // widths.narrow)"),
         (costs_module, "SAMPLES = 3", "SAMPLES = 2"),
         (costs_module, "SAMPLES = 3", "SAMPLES = 4"),
         (costs_module, "self.ms = min(self.samples)", "self.ms = self.samples[-1]"),

@@ -25,7 +25,8 @@ def with_kernels(model, weights="int8", **options):
 def prefer_the_npu(engine, passes_before_upload=0):
     """Seed the costs so that `auto` chooses the NPU even where it is slower."""
     router, cpu_ms = engine.batcher.forward.lease.launcher.router, 1e6
-    shapes = [Shape(*shape) for shape in projection_shapes(engine.pack).values()]
+    sizes = set(projection_shapes(engine.pack).values())
+    shapes = [Shape(inputs, outputs, bits) for inputs, outputs in sizes for bits in (4, 5, 6, 8)]
     router.book = CostBook(uploads=[passes_before_upload * cpu_ms / min(shape.megabytes for shape in shapes)] * 9)
     for shape in shapes * 3:
         for power in range(12):

@@ -28,6 +28,7 @@ from npu_forward.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     from npu_forward.kernels.backends.xdna.backend import XdnaBackend
+    from npu_forward.runtime.device.saved_costs import SavedCosts
 
 
 class Device:
@@ -70,12 +71,12 @@ class Device:
                 launcher.close()
 
     def _cpu_launcher(self, pack: Pack, options: DeviceOptions, settings: Settings) -> Launcher:
-        backend = EmulateBackend if options.backend == "emulate" else CpuBackend
-        key = backend, pack.manifest.families, self.team.threads, settings.forced_split
+        is_emulated = options.backend == "emulate"
+        share = settings.share if is_emulated else None  # the CPU has nothing to share with
+        key = is_emulated, pack.manifest.families, self.team.threads, settings.forced_split, share
         if key not in self._launchers:
-            self._launchers[key] = Launcher(
-                self.team, backend(self.team, pack.manifest.families), settings.forced_split
-            )
+            backend = (EmulateBackend if is_emulated else CpuBackend)(self.team, pack.manifest.families)
+            self._launchers[key] = Launcher(self.team, backend, settings.forced_split, share=share)
         return self._launchers[key]
 
     def _npu_launcher(self, pack: Pack, options: DeviceOptions, settings: Settings) -> tuple[Launcher, str]:
@@ -84,19 +85,31 @@ class Device:
         folder = user_path(options.kernels or pack.folder / KERNELS).resolve()
         shapes = set(projection_shapes(pack).values())
         kernels = fitting_kernels(folder, shapes, auto=auto)
-        key = options.backend, kernels.toolchain, kernels.limits, self.team.threads, settings.forced_split
-        if key in self._launchers and not self._launchers[key].failure:
-            cast("XdnaBackend", self._launchers[key].backend).add_kernels(folder, kernels, shapes)
+        key = auto, kernels.toolchain, kernels.limits, self.team.threads, settings.forced_split, settings.share
+        launcher = self._launchers.get(key)
+        if launcher and not launcher.failure:
+            cast("XdnaBackend", launcher.backend).add_kernels(folder, kernels, shapes)
         else:
-            from npu_forward.runtime.device.saved_costs import SavedCosts, processor_name
-
             backend = open_npu(self.team, folder, kernels, shapes, settings.home, auto=auto)
-            setting = f"{processor_name()} ({FORM}), {self.team.threads} threads, {backend.identity}"
-            saved = SavedCosts(settings.home / "npu" / "costs", setting) if auto else None
-            self._launchers[key] = Launcher(self.team, backend, settings.forced_split, beside_cpu=auto, saved=saved)
-        if auto:
-            return self._launchers[key], f"found {name}; each launch runs there or on the CPU, whichever is faster"
-        return self._launchers[key], f"every projection runs on {name}"
+            saved = self._saved_costs(backend, settings) if auto else None
+            launcher = self._launchers[key] = Launcher(
+                self.team, backend, settings.forced_split, share=settings.share, beside_cpu=auto, saved=saved
+            )
+        if settings.share:
+            return launcher, f"{name} takes about {settings.share:.0%} of each launch (NPU_SHARE), and the CPU the rest"
+        if not auto:
+            return launcher, f"every projection runs on {name}"
+        if settings.share == 0:
+            return launcher, f"found {name}; each launch runs there or on the CPU, whichever is faster"
+        return launcher, f"found {name}; each launch runs there, on the CPU or on both, whichever is fastest"
+
+    def _saved_costs(self, backend: "XdnaBackend", settings: Settings) -> "SavedCosts":
+        from npu_forward.runtime.device.saved_costs import SavedCosts, processor_name
+
+        setting = f"{processor_name()} ({FORM}), {self.team.threads} threads, {backend.identity}"
+        if settings.share:
+            setting += f", a share of {settings.share}"
+        return SavedCosts(settings.home / "npu" / "costs", setting)
 
 
 class Lease:

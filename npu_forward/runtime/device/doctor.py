@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from npu_forward.errors import ForwardError
 from npu_forward.kernels.backends.xdna import xrt
-from npu_forward.kernels.backends.xdna.manifest import Tile, read_kernels
+from npu_forward.kernels.backends.xdna.manifest import read_kernels
 from npu_forward.kernels.backends.xdna.system import HEAP_BYTES, MEMLOCK_CURE, Npu, find_npu, memlock_limit
 from npu_forward.kernels.program.team import Team
 from npu_forward.kernels.vector.dots import FORM
@@ -112,7 +112,7 @@ def _check_kernels(folder: Path, home: Path, can_launch: bool) -> Iterator[Findi
         return
     team = Team(usable_cores())
     try:
-        shapes: set[tuple[int, int]] = set(map(Tile.named, kernels.families[0].streams))
+        shapes: set[tuple[int, int]] = set(kernels.tiles)
         kernels = fitting_kernels(folder, shapes, auto=False)
         streams = open_npu(team, folder, kernels, shapes, home, auto=False, remembers=False).verify()
         yield Finding("launch", "ok", f"{streams} streams ran on the NPU and matched the CPU bit for bit")

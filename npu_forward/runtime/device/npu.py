@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 def projection_shapes(pack: Pack) -> dict[str, tuple[int, int]]:
     """The padded inputs and outputs of every projection, by name."""
     names = [name.removesuffix(".panels") for name in pack.tensors if name.endswith(".panels")]
-    return {name: (len(pack.tensors[f"{name}.signs"]), pack.tensors[f"{name}.column_sums"].shape[-1]) for name in names}
+    shapes = {}
+    for name in names:
+        inputs, outputs = len(pack.tensors[f"{name}.signs"]), pack.tensors[f"{name}.column_sums"].shape[-1]
+        shapes[name] = inputs, outputs
+    return shapes
 
 
 def usable_npu() -> Npu:
@@ -42,7 +46,8 @@ def fitting_kernels(folder: Path, shapes: set[tuple[int, int]], *, auto: bool) -
     if kernels.device != npu.generation:
         raise ModelError(f"the kernels in {folder} are for {kernels.device}, and this NPU is {npu.generation}; {cure}")
     if missing := sorted(shape for shape in shapes if not kernels.serves(*shape)):
-        problem = f"{folder} has no NPU kernels for {', '.join(f'{inputs}x{outputs}' for inputs, outputs in missing)}"
+        sizes = ", ".join(f"{inputs}x{outputs}" for inputs, outputs in missing)
+        problem = f"{folder} has no NPU kernels for {sizes}"
         if not auto or len(missing) == len(shapes):
             raise ModelError(f"{problem}; {cure}")
         logger().warning(f"{problem}, so those projections stay on the CPU; {cure}")
@@ -65,4 +70,4 @@ def open_npu(
 
     card = Card(usable_npu())
     verifier = Verifier(team, home / "npu" / "verified", card.identity, remembers)
-    return XdnaBackend(team, card, folder, kernels, shapes, verifier, retries=auto)
+    return XdnaBackend(team, card, folder, kernels, shapes, verifier, beside_cpu=auto)

@@ -51,7 +51,7 @@ def kernels(
     weights
         Which of the model's packs.
     """
-    from npu_forward.kernels.backends.xdna.build import build_kernels
+    from npu_forward.kernels.backends.xdna.build import WIDEST_ROWS, build_kernels
     from npu_forward.kernels.backends.xdna.system import find_npu
     from npu_forward.kernels.backends.xdna.toolchain import STOCK_DESIGN, Design, python_of
     from npu_forward.packs.format.names import KERNELS
@@ -70,7 +70,7 @@ def kernels(
     narrow = Design.open(narrow_design, python) if narrow_design else None
     pack = open_pack(model, weights)
     folder, cache = output or pack.folder / KERNELS, read_settings().home / "npu" / "built"
-    rows = [family.rows for family in pack.manifest.families]
+    rows = [family.rows for family in pack.manifest.families] + [WIDEST_ROWS]
     built = build_kernels(folder, cache, device, projection_shapes(pack).values(), rows, stock, narrow)
     logger().info(f"built {built.summary}; `npu-kit doctor` tests them on the NPU")
     print(folder)
@@ -125,7 +125,7 @@ def costs(
     log_format: LogFormat = "text",
     loading: DeviceLoading = None,
 ) -> None:
-    """Measure every route, and show cost against rows with the plan chosen.
+    """Measure every route, and show cost against rows with the plan chosen and the NPU's share of it.
 
     Parameters
     ----------
@@ -165,13 +165,16 @@ def costs(
 
 def _table(curves: "Curves") -> str:
     def line(label: str, cells: list[str]) -> str:
-        return f"  {label:12}" + "".join(f"{cell:>9}" for cell in cells)
+        return f"  {label:20}" + "".join(f"{cell:>9}" for cell in cells)
 
     lines = [f"{curves.role}, {curves.shape.inputs} to {curves.shape.outputs}", line("rows", [*map(str, _TABLE_ROWS)])]
     for name, by_rows in (curves.routes | {"planned": curves.planned}).items():
         lines.append(line(name, [f"{by_rows[rows - 1]:.3f}" for rows in _TABLE_ROWS]))
-    end = 0
+    if any("shared" in name for name in curves.routes):
+        lines.append(line("NPU's share", [f"{curves.npu_shares[rows - 1]:.0%}" for rows in _TABLE_ROWS]))
+    label, first = "plan", 1
     for plan, run in groupby(curves.plans):
-        first, end = end + 1, end + len(list(run))
-        lines.append(f"  {'' if first > 1 else 'plan':12}{first:3} to {end:3} rows: {plan}")
+        last = first + len(list(run)) - 1
+        lines.append(f"  {label:20}{first:3} to {last:3} rows: {plan}")
+        label, first = "", last + 1
     return "\n".join(lines)

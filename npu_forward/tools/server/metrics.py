@@ -45,14 +45,18 @@ class _EngineCollector(Collector):
             launches.add_metric([route], count)
         labels = ["route", "role", "shape", "rows"]
         costs = GaugeMetricFamily(_PREFIX + "launch_cost_seconds", "Measured cost of a launch.", labels=labels)
+        text = "The NPU's part of a projection's multiplications in the latest pass."
+        shares = GaugeMetricFamily(_PREFIX + "npu_share", text, labels=["role", "shape"])
         for shape in launcher["shapes"]:
+            size = f"{shape['inputs']}x{shape['outputs']}"
+            if shape["last_plan"]:
+                shares.add_metric([shape["role"], size], shape["last_plan"]["npu_share"])
             for cost in shape["costs"]:
-                size = f"{shape['inputs']}x{shape['outputs']}"
                 costs.add_metric([cost["route"], shape["role"], size, str(cost["rows"])], cost["ms"] / 1e3)
         passes = GaugeMetricFamily(_PREFIX + "decode_pass_seconds", "Recent cost of a decode pass.", labels=["streams"])
         for streams, milliseconds in sorted(status.decode_ms.items()):
             passes.add_metric([str(streams)], milliseconds / 1e3)
-        yield from (launches, costs, passes)
+        yield from (launches, costs, shares, passes)
 
 
 class Metrics:

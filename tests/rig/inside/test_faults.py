@@ -3,22 +3,27 @@
 import gc
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
 from npu_forward import Engine, ForwardError
 from npu_forward.errors import LaunchError
 from npu_forward.kernels.backends.xdna import xrt
-from npu_forward.kernels.backends.xdna.manifest import digest, read_kernels
+from npu_forward.kernels.backends.xdna.manifest import Limits, digest, read_kernels
 from npu_forward.kernels.backends.xdna.toolchain import STOCK_DESIGN
 from npu_forward.runtime.device.doctor import examine
+from npu_forward.runtime.options import LoadOptions
 from npu_forward.settings import read_settings
+from npu_forward.tools.kit import npu as npu_commands
+from npu_forward.tools.kit.bench import bench
 from tests.support import tiny
 from tests.support.npu import mlir_aie, prefer_the_npu, with_kernels
 
 PROMPT, OPTIONS = tiny.random_ids(140), {"max_tokens": 12, "ignore_eos": True}
 FAULTS = {"error": "ERT_CMD_STATE_ERROR", "timeout": "watchdog", "hang": "hung", "wrong": "wrong numbers"}
 FAULTS |= {"refused": "EXEC_CMD"}
+LITTLE_MEMLOCK = 69 << 20
 
 
 @pytest.fixture(scope="module")
@@ -155,12 +160,12 @@ def test_verdicts_are_remembered_until_the_doctor_tests_again(on_npu, kernels, m
     on_npu("xdna").logits([1])
 
 
-@pytest.mark.parametrize("field", [2, 6, 7])  # the core's rows, K and N
+@pytest.mark.parametrize("field", [2, 6, 7])  # the core's rows, K and N, in the stream's first operation
 def test_a_stream_that_breaks_a_limit_is_never_used(on_npu, kernels, expected, tmp_path, field):
     folder = shutil.copytree(kernels, tmp_path / "kernels")
-    file = read_kernels(folder).families[1].streams["128x512"]
+    file = read_kernels(folder).families[0].streams["128x512"]
     content = bytearray((folder / file.name).read_bytes())
-    content[4 * field] += 16
+    content[32 + 4 * field] += 16
     (folder / file.name).write_bytes(content)
     manifest = folder / "kernels.json"
     manifest.write_text(manifest.read_text().replace(file.sha256, digest(content)))
@@ -172,7 +177,7 @@ def test_a_stream_that_breaks_a_limit_is_never_used(on_npu, kernels, expected, t
 
 @pytest.mark.parametrize(("backend", "rest"), [("auto", "stay on the CPU"), ("xdna", "are uploaded for each launch")])
 def test_weights_never_pass_the_memlock_limit(on_npu, expected, monkeypatch, capsys, backend, rest):
-    monkeypatch.setattr("npu_forward.kernels.backends.xdna.backend.memlock_limit", lambda: 69 << 20)
+    monkeypatch.setattr("npu_forward.kernels.backends.xdna.backend.memlock_limit", lambda: LITTLE_MEMLOCK)
     engine = on_npu(backend)
     assert engine.generate(PROMPT, **OPTIONS).ids == expected
     assert 0 < state(engine)["resident_bytes"] < 600_000
@@ -214,13 +219,94 @@ def test_models_with_their_own_kernel_folders_share_hardware_contexts(load, on_n
     assert first.generate(PROMPT, **OPTIONS).ids == expected
 
 
+@pytest.fixture(scope="module")
+def broad(tmp_path_factory):
+    """A model whose projections can be cut at several of the NPU's tiles, and whose head is two tiles."""
+    return with_kernels(
+        tiny.write_checkpoint(tmp_path_factory.mktemp("broad"), intermediate_size=1024, vocab_size=16500)
+    )
+
+
+@pytest.fixture(scope="module")
+def expected_of_broad(broad):
+    with Engine.load(broad, backend="cpu") as engine:
+        return engine.generate(PROMPT, **OPTIONS).ids
+
+
+@pytest.mark.parametrize("lasts", [False, True])
+@pytest.mark.parametrize("fault", ["error", "timeout", "wrong", "refused", "contexts", "slow"])  # hangs: test_rig.py
+def test_no_fault_in_a_shared_launch_changes_a_token(broad, expected_of_broad, monkeypatch, capsys, fault, lasts):
+    monkeypatch.setenv("NPU_SHARE", "0.75")
+    gc.collect()
+    with Engine.load(broad, speculate="off") as engine:
+        assert generate_with_fault(engine, f"{fault}:8" if lasts else f"{fault}:8:1", monkeypatch) == expected_of_broad
+        faults = 0 if fault == "slow" else 2 if lasts else 1
+        assert (state(engine)["faults"], state(engine)["backend"]) == (faults, "cpu" if faults == 2 else "xdna+cpu")
+        assert "xdna/16-shared" in state(engine)["launches"]
+    assert capsys.readouterr().err.count("the CPU did its part") == min(faults, 1)
+
+
+def test_only_the_npus_part_of_the_weights_is_uploaded(broad, expected_of_broad, monkeypatch):
+    resident = {}
+    for share in ("0", "0.5"):
+        monkeypatch.setenv("NPU_SHARE", share)
+        with Engine.load(broad, backend="xdna", speculate="off") as engine:
+            assert engine.generate(PROMPT, **OPTIONS).ids == expected_of_broad
+            resident[share] = state(engine)["resident_bytes"]
+    assert 0.5 <= resident["0.5"] / resident["0"] < 0.7  # the smaller projections are padded to a tile either way
+
+
+def test_ctrl_c_in_the_cpus_part_leaves_the_engine_usable(on_npu, expected, monkeypatch):
+    monkeypatch.setenv("NPU_SHARE", "0.5")
+    engine = on_npu("xdna")
+    engine.generate(PROMPT, **OPTIONS)
+    contexts = open_contexts()
+    with monkeypatch.context() as patch:
+        patch.setattr(launcher(engine)._dispatcher, "_team", Mock(run=Mock(side_effect=KeyboardInterrupt)))
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate(PROMPT[:3], **OPTIONS)
+    assert engine.generate(PROMPT[::-1], **OPTIONS).ids
+    assert engine.generate(PROMPT, **OPTIONS).ids == expected
+    assert open_contexts() <= contexts
+
+
+def test_a_folder_with_two_families_and_no_cuts_still_serves(broad, expected_of_broad, tmp_path, monkeypatch):
+    monkeypatch.setattr(Limits, "cut_tiles", lambda *_: {})
+    monkeypatch.setattr("npu_forward.kernels.backends.xdna.build.WIDEST_ROWS", 128)
+    with_kernels(broad, output=tmp_path)
+    monkeypatch.undo()
+    assert len(read_kernels(tmp_path).families) == 2
+    for share in ("", "0.5"):
+        monkeypatch.setenv("NPU_SHARE", share)
+        with Engine.load(broad, kernels=tmp_path) as engine:
+            assert engine.generate(PROMPT, **OPTIONS).ids == expected_of_broad
+            assert state(engine)["backend"] == "xdna+cpu"
+
+
+def test_bench_reports_each_device_alone_and_both(checkpoint, kernels, capsys):
+    bench(model=str(checkpoint()), as_json=True, loading=LoadOptions(kernels=kernels, ctx_size=128))
+    report = json.loads(capsys.readouterr().out)
+    assert report["backend"] == "xdna+cpu"
+    for result in report["results"]:
+        assert min(result["cpu_alone"], result["npu_alone"], result["tokens_per_second"]) > 0 <= result["npu_share"]
+
+
+def test_costs_measures_shared_launches(broad, capsys):
+    npu_commands.costs(model=str(broad), as_json=True)
+    shapes = {shape["role"]: shape for shape in json.loads(capsys.readouterr().out)["shapes"]}
+    families = {"xdna/16", "xdna/128", "xdna/256"}
+    assert set(shapes["attn_qkv"]["routes"]) == {"cpu", *families}  # too narrow to cut
+    widest = max(shapes.values(), key=lambda shape: shape["shape"]["outputs"])
+    assert set(widest["routes"]) == {"cpu", *families, *(f"{family}-shared" for family in families)}
+
+
 def test_a_true_narrow_design_needs_no_change_of_code(checkpoint, on_npu, expected, tmp_path):
     design = tmp_path / "narrow.py"
     design.write_text((mlir_aie() / STOCK_DESIGN).read_text().replace("CORE_ROWS = 4", "CORE_ROWS = 1"))
     with_kernels(checkpoint(), output=tmp_path, narrow_design=design)
     engine = on_npu("xdna", kernels=tmp_path)
     assert engine.generate(PROMPT, **OPTIONS).ids == expected
-    assert launcher(engine).router.routes.widths == (16, 128)
+    assert launcher(engine).router.routes.widths == (16, 128, 256)
 
 
 @pytest.mark.parametrize(

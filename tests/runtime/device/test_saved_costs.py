@@ -4,7 +4,8 @@ import pytest
 
 from npu_forward.runtime.device.saved_costs import SavedCosts
 from npu_forward.scheduler.costs import CPU, CostBook, Shape
-from npu_forward.scheduler.router import Demand, Router, Routes
+from npu_forward.scheduler.plans import Demand, Routes
+from npu_forward.scheduler.router import Router
 
 ROUTES = Routes((16, 128), 16, has_cpu=True)
 DEMAND = Demand(Shape(64, 128), 128)
@@ -22,7 +23,7 @@ def saved(tmp_path):
 
 def test_a_later_process_starts_with_the_right_plan(saved):
     plan = Router(ROUTES, saved.load()).plan([DEMAND])
-    assert (plan.covers[DEMAND], plan.probes) == (((128, 128, 128),), {})
+    assert (plan.covers[DEMAND], plan.probes) == (((128, 128, 128, 0),), {})
 
 
 def test_costs_of_another_setting_are_ignored(saved, tmp_path):

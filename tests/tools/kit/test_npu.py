@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 
 from npu_forward.errors import ForwardError, ModelError
-from npu_forward.kernels.backends.xdna.manifest import read_kernels
+from npu_forward.kernels.backends.xdna.manifest import Limits, Tile, read_kernels
 from npu_forward.kernels.backends.xdna.system import find_npu
-from npu_forward.kernels.backends.xdna.toolchain import STOCK_DESIGN
+from npu_forward.kernels.backends.xdna.toolchain import STOCK_DESIGN, Design
 from npu_forward.runtime.options import DeviceOptions
 from npu_forward.tools.kit import npu as npu_commands
 from tests.rig.rig import TOOLCHAIN
@@ -47,24 +47,25 @@ def contents(folder):
 
 @pytest.mark.parametrize(
     ("device", "flag", "columns", "shapes"),
-    [("npu2", "npu2", 8, [(128, 512), (256, 512)]), ("npu1", "npu", 4, [(128, 512), (256, 256)])],
+    [("npu2", "npu2", 8, [(128, 512), (256, 512)]), ("npu1", "npu", 4, [(128, 256), (128, 512), (256, 256)])],
 )
 def test_the_toolchain_gets_exactly_these_command_lines(build, tmp_path, device, flag, columns, shapes):
     assert build(device=device) == [
-        f"--dev {flag} -M {rows} -K {inputs} -N {outputs} -m {tile_rows} -k 128 -n 64 --n-aie-cols {columns}"
+        f"--dev {flag} -M {rows} -K {inputs} -N {outputs} -m {tile_rows} -k {tile_inputs} -n 64 --n-aie-cols {columns}"
         " --b-col-maj 1 --dtype_in i8 --dtype_out i32 --xclbin-path OUT/design.xclbin --insts-path OUT/stream.bin"
-        for rows, tile_rows in [(64, 16), (128, 32)]
+        for rows, tile_rows, tile_inputs in [(64, 16, 128), (128, 32, 128), (256, 64, 64)]
         for inputs, outputs in shapes
     ]
     assert [(each.rows, each.physical_rows) for each in read_kernels(tmp_path / "kernels").families] == [
         (16, 64),
         (128, 128),
+        (256, 256),
     ]
 
 
 def test_shapes_are_built_once_and_a_folder_serves_several_models(build, wider, tmp_path):
     build()
-    assert [line.split()[7] for line in build(wider)] == ["1024", "1024"]
+    assert [line.split()[7] for line in build(wider)] == ["1024"] * 3
     assert build() == build(output=tmp_path / "other") == []
     assert read_kernels(tmp_path / "kernels").serves(128, 640)
     assert not read_kernels(tmp_path / "other").serves(128, 640)
@@ -78,7 +79,7 @@ def test_a_failed_build_leaves_the_old_kernels_intact(build, wider, tmp_path, mo
         build(wider)
     assert contents(tmp_path / "kernels") == before
     monkeypatch.delenv("STAND_IN_FAILS")
-    assert len(build(wider)) == 2
+    assert len(build(wider)) == 3
 
 
 def test_a_true_narrow_design_drops_in_and_replaces_only_kernels(build, tmp_path):
@@ -88,7 +89,7 @@ def test_a_true_narrow_design_drops_in_and_replaces_only_kernels(build, tmp_path
     design.write_text((TOOLCHAIN / STOCK_DESIGN).read_text().replace("CORE_ROWS = 4", "CORE_ROWS = 1"))
     assert " -M 16 -K 128 -N 2048 -m 16 " in build(narrow_design=design)[0]
     kernels = read_kernels(tmp_path / "kernels")
-    assert [family.physical_rows for family in kernels.families] == [16, 128]
+    assert [family.physical_rows for family in kernels.families] == [16, 128, 256]
     assert set(contents(tmp_path / "kernels")) == {"kernels.json", "notes.txt", *(file.name for file in kernels.files)}
 
 
@@ -110,6 +111,45 @@ def test_an_unusable_toolchain_is_named(build, tmp_path, script, options, words)
     with pytest.raises(ForwardError, match=words):
         build(**{"mlir_aie": tmp_path} | options)
     assert not (tmp_path / "kernels").exists()
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "words"),
+    [
+        (
+            "ACTIVATIONS, WEIGHTS, SUMS = 0, 1, 2",
+            "ACTIVATIONS, WEIGHTS, SUMS = 1, 0, 2",
+            "reads 65536 bytes of buffer 0",
+        ),
+        ("ACTIVATIONS, WEIGHTS, SUMS = 0, 1, 2", "ACTIVATIONS, WEIGHTS, SUMS = 0, 2, 1", "writes .* of buffer 1"),
+        ("(block * block_rows * N + column * n) * 4", "(block * block_rows * N + column * n) * 4 + 4", "writes 131076"),
+    ],
+)
+def test_a_stream_that_would_use_its_buffers_wrongly_is_refused(build, tmp_path, good, bad, words):
+    (tmp_path / STOCK_DESIGN).parent.mkdir(parents=True)
+    (tmp_path / STOCK_DESIGN).write_text((TOOLCHAIN / STOCK_DESIGN).read_text().replace(good, bad))
+    with pytest.raises(ForwardError, match=f"{words}.*, but a launch reads 8192 bytes of buffer 0"):
+        build(mlir_aie=tmp_path)
+    assert not (tmp_path / "kernels").exists()
+
+
+def test_streams_in_an_unknown_form_are_built_with_a_warning(build, tmp_path, capsys):
+    build()
+    assert "could not be read" not in capsys.readouterr().err
+    (tmp_path / STOCK_DESIGN).parent.mkdir(parents=True)
+    (tmp_path / STOCK_DESIGN).write_text((TOOLCHAIN / STOCK_DESIGN).read_text().replace("0x06030100", "0x06030001"))
+    build(mlir_aie=tmp_path)
+    assert "6 stream(s) could not be read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", ["npu1", "npu2"])
+def test_the_largest_tiles_keep_to_the_designs_limits_and_the_next_larger_do_not(tmp_path, device):
+    design, limits = Design.open(TOOLCHAIN / STOCK_DESIGN, sys.executable), Limits(input_step=128, output_step=256)
+    for rows in (64, 128, 256):
+        design.build(tmp_path, device, rows, Tile(limits.max_inputs, limits.max_outputs))
+    too_large, words = (Tile(128, 16640), "repeat") if device == "npu1" else (Tile(8320, 1024), "stride")
+    with pytest.raises(ForwardError, match=words):
+        design.build(tmp_path, device, 256, too_large)
 
 
 def test_damaged_kernels_are_refused(build, tmp_path):
@@ -143,6 +183,14 @@ def test_costs_shows_each_route_and_the_plan(checkpoint, tmp_path, capsys):
     assert len(ElementTree.parse(plot).findall(".//{*}polyline")) == 3 * len(shapes) > 0
     npu_commands.costs(model=str(checkpoint()), loading=DeviceOptions(backend="cpu"))
     assert re.search(r"^  plan +1 to 256 rows: cpu$", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_costs_shows_a_forced_share(checkpoint, monkeypatch, capsys):
+    monkeypatch.setenv("NPU_SHARE", "0.5")
+    npu_commands.costs(model=str(checkpoint()), loading=DeviceOptions(backend="emulate"))
+    shown = capsys.readouterr().out
+    assert "emulate/128-shared" in shown
+    assert re.search(r"NPU's share( +50%){8}", shown)
 
 
 def test_a_plot_must_be_an_svg(checkpoint):

@@ -5,42 +5,52 @@ check[k] = sum(r[j] * weights[j, k]) is computed once, at upload (Freivalds' tes
 single wrong sum is always caught; several cancel with a chance of 2**-30.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.kernels.backends.xdna.manifest import Tile
+from npu_forward.kernels.program.buffers import ceil_div
 from npu_forward.kernels.program.compiler import Pointer, compiled
 from npu_forward.kernels.program.steps import Program, Step, count
 from npu_forward.kernels.program.team import Team
 from npu_forward.kernels.vector.memory import pointer_to
 
 _BAND = 512  # inputs per task
+# The cells of a job. The arrays differ from call to call and may be views, so each is an address and a row stride.
+_BYTES, _BYTES_STRIDE = 0, 1  # the int8 operand: weights to weigh, or the activations of a launch to check
+_RESULTS, _RESULTS_STRIDE, _SUMS, _SUMS_STRIDE = 2, 3, 4, 5
+_CHECK, _INPUTS, _FIRST_OUTPUT, _END_OUTPUT, _ADDS, _IS_WRONG = 6, 7, 8, 9, 10, 11
+_CELLS = 12
 
 
 @compiled
 def _weigh_band(task: int, _scratch: Pointer, multipliers: Pointer, job: Pointer) -> None:
-    first, stride = task * _BAND, job[1]
-    weights, check = pointer_to(np.int8, job[0]) + first, pointer_to(np.int64, job[4]) + first
-    inputs = min(_BAND, job[2] - first)
-    for output in range(job[3]):
+    first = task * _BAND
+    weights, stride = pointer_to(np.int8, job[_BYTES]) + first, job[_BYTES_STRIDE]
+    check = pointer_to(np.int64, job[_CHECK]) + first
+    inputs = min(_BAND, job[_INPUTS] - first)
+    for output in range(job[_FIRST_OUTPUT], job[_END_OUTPUT]):
         multiplier, channel = np.int64(multipliers[output]), weights + output * stride
         for index in range(inputs):
             check[index] += multiplier * np.int64(channel[index])
 
 
 @compiled
-def _collect_row(row: int, _scratch: Pointer, multipliers: Pointer, wrong: Pointer, job: Pointer) -> None:
-    results, sums = pointer_to(np.int32, job[0]) + row * job[1], pointer_to(np.int32, job[2]) + row * job[3]
-    activations, check = pointer_to(np.int8, job[4]) + row * job[5], pointer_to(np.int64, job[6])
-    inputs, outputs, adds = job[7], job[8], job[9]
+def _collect_row(row: int, _scratch: Pointer, multipliers: Pointer, job: Pointer) -> None:
+    results = pointer_to(np.int32, job[_RESULTS]) + row * job[_RESULTS_STRIDE]
+    sums = pointer_to(np.int32, job[_SUMS]) + row * job[_SUMS_STRIDE]
+    activations = pointer_to(np.int8, job[_BYTES]) + row * job[_BYTES_STRIDE]
+    check = pointer_to(np.int64, job[_CHECK])
+    inputs, outputs = job[_INPUTS], job[_END_OUTPUT]
     difference = np.int64(0)
     for output in range(outputs):
         difference += np.int64(results[output]) * np.int64(multipliers[output])
     for index in range(inputs):
         difference -= np.int64(activations[index]) * check[index]
     if difference:
-        wrong[0] = 1
-    if adds:
+        job[_IS_WRONG] = 1
+    if job[_ADDS]:
         for output in range(outputs):
             sums[output] += results[output]
     else:
@@ -49,39 +59,42 @@ def _collect_row(row: int, _scratch: Pointer, multipliers: Pointer, wrong: Point
 
 
 class Checksums:
-    """Arrays may be views with rows further apart, so the kernels take addresses and strides."""
-
     def __init__(self, team: Team, max_outputs: int) -> None:
         self._team = team
         multipliers = np.random.default_rng().integers(1, 1 << 31, max_outputs, np.int32)
-        self._tasks, self._wrong = count(), count()
-        self._weighing, self._collecting = np.zeros(5, np.int64), np.zeros(10, np.int64)
-        self._weigh = Program([Step(_weigh_band, multipliers, self._weighing, over=self._tasks)])
-        self._collect = Program([Step(_collect_row, multipliers, self._wrong, self._collecting, over=self._tasks)])
+        self._tasks, self._job = count(), np.zeros(_CELLS, np.int64)
+        self._weigh = Program([Step(_weigh_band, multipliers, self._job, over=self._tasks)])
+        self._collect = Program([Step(_collect_row, multipliers, self._job, over=self._tasks)])
 
-    def of(self, weights: NDArray[np.int8]) -> NDArray[np.int64]:
-        """The check vector of an (outputs, inputs) matrix."""
-        outputs, inputs = weights.shape
-        check = np.zeros(inputs, np.int64)
-        self._weighing[:] = weights.ctypes.data, weights.strides[0], inputs, outputs, check.ctypes.data
-        self._tasks[0] = -(-inputs // _BAND)
-        self._team.run(self._weigh)
-        return check
+    def of(self, weights: NDArray[np.int8], ends: Iterable[int]) -> dict[int, NDArray[np.int64]]:
+        """For an (outputs, inputs) matrix, the check vector of its outputs before each of `ends`."""
+        job, inputs = self._job, weights.shape[1]
+        running, checks = np.zeros(inputs, np.int64), {}
+        job[_BYTES], job[_BYTES_STRIDE] = weights.ctypes.data, weights.strides[0]
+        job[_CHECK], job[_INPUTS], job[_FIRST_OUTPUT] = running.ctypes.data, inputs, 0
+        self._tasks[0] = ceil_div(inputs, _BAND)
+        for end in sorted(ends):
+            job[_END_OUTPUT] = end
+            self._team.run(self._weigh)
+            checks[end], job[_FIRST_OUTPUT] = running.copy(), end
+        return checks
 
     def collect(
         self,
         results: int,
-        tile: Tile,
+        results_stride: int,
         activations: NDArray[np.int8],
         check: NDArray[np.int64],
         sums: NDArray[np.int32],
         adds: bool,
     ) -> bool:
-        """Copy or add a tile's results, at that address, to `sums`. Returns whether they are right."""
-        self._collecting[:] = (
-            *(results, tile.outputs, sums.ctypes.data, sums.strides[0] // sums.itemsize),
-            *(activations.ctypes.data, activations.strides[0], check.ctypes.data, len(check), sums.shape[1], adds),
-        )
-        self._tasks[0], self._wrong[0] = len(sums), 0
+        """Copy or add the int32 rows at the address `results` to `sums`. Returns whether they are right."""
+        job = self._job
+        job[_BYTES], job[_BYTES_STRIDE] = activations.ctypes.data, activations.strides[0]
+        job[_RESULTS], job[_RESULTS_STRIDE] = results, results_stride
+        job[_SUMS], job[_SUMS_STRIDE] = sums.ctypes.data, sums.strides[0] // sums.itemsize
+        job[_CHECK], job[_INPUTS] = check.ctypes.data, len(check)
+        self._tasks[0], job[_END_OUTPUT] = sums.shape
+        job[_ADDS], job[_IS_WRONG] = adds, 0
         self._team.run(self._collect)
-        return not self._wrong[0]
+        return not job[_IS_WRONG]

@@ -9,14 +9,16 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraint
 from npu_forward.errors import ModelError, first_problem
 from npu_forward.kernels.backends.xdna.system import NpuGeneration
 from npu_forward.kernels.launch.weights import PANEL
-from npu_forward.kernels.program.buffers import round_up
+from npu_forward.kernels.program.buffers import ceil_div, round_up
 
 MANIFEST = "kernels.json"
+SUM_BYTES = 4
+_SHARES = 8  # a launch can be divided with the CPU in about this many steps
 _PanelMultiple = Annotated[PositiveInt, Field(multiple_of=PANEL)]
 
 
 class Tile(NamedTuple):
-    """The part of a matrix that one launch multiplies. All tiles of a matrix are equal, and so share a stream."""
+    """The part of a matrix that one launch multiplies. Each size has an instruction stream of its own."""
 
     inputs: int
     outputs: int
@@ -27,6 +29,11 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.inputs}x{self.outputs}"
+
+    @property
+    def size(self) -> int:
+        """Bytes of weights."""
+        return self.inputs * self.outputs
 
     def corners(self, inputs: int, outputs: int) -> list[tuple[int, int]]:
         """The first input and output of each tile of a matrix."""
@@ -52,10 +59,26 @@ class Limits(_Strict):
         return self
 
     def tile(self, inputs: int, outputs: int) -> Tile:
-        def part(size: int, step: int, most: int) -> int:
-            return round_up(-(-size // -(-size // most)), step)
+        return Tile(
+            _equal_part(inputs, self.input_step, self.max_inputs),
+            _equal_part(outputs, self.output_step, self.max_outputs),
+        )
 
-        return Tile(part(inputs, self.input_step, self.max_inputs), part(outputs, self.output_step, self.max_outputs))
+    def cut_tiles(self, inputs: int, outputs: int) -> dict[int, Tile]:
+        """Where the NPU's part of a shared launch may end, and the tile that reaches each of those cuts."""
+        whole, step = self.tile(inputs, outputs), self.output_step
+        cuts = {round(outputs * share / _SHARES / step) * step for share in range(1, _SHARES)}
+        return {
+            cut: whole._replace(outputs=cut % whole.outputs or whole.outputs)
+            for cut in sorted(cuts)
+            if 0 < cut < outputs
+        }
+
+
+def _equal_part(size: int, step: int, most: int) -> int:
+    """The size of the fewest equal parts that cover `size`, each a multiple of `step` and at most `most`."""
+    parts = ceil_div(size, most)
+    return round_up(ceil_div(size, parts), step)
 
 
 class File(_Strict):
@@ -68,6 +91,11 @@ class BuiltFamily(_Strict):
     physical_rows: PositiveInt
     xclbin: File
     streams: dict[Annotated[str, StringConstraints(pattern=r"^[1-9][0-9]*x[1-9][0-9]*$")], File]  # by tile
+
+    @property
+    def summary(self) -> str:
+        padding = f" (padded to {self.physical_rows})" if self.physical_rows > self.rows else ""
+        return f"{self.rows} rows{padding}"
 
     @model_validator(mode="after")
     def _holds_its_rows(self) -> Self:
@@ -97,15 +125,17 @@ class KernelManifest(_Strict):
 
     @property
     def summary(self) -> str:
-        families = " and ".join(
-            f"{family.rows} rows" + f" (padded to {family.physical_rows})" * (family.physical_rows > family.rows)
-            for family in self.families
-        )
-        return f"{self.device} kernels of {families}, for {len(self.families[0].streams)} shapes"
+        families = ", ".join(family.summary for family in self.families)
+        return f"{self.device} kernels for {len(self.tiles)} shapes, of {families}"
+
+    @property
+    def tiles(self) -> set[Tile]:
+        """Those that every family has a stream for."""
+        names = set.intersection(*(set(family.streams) for family in self.families))
+        return set(map(Tile.named, names))
 
     def serves(self, inputs: int, outputs: int) -> bool:
-        tile = str(self.limits.tile(inputs, outputs))
-        return all(tile in family.streams for family in self.families)
+        return self.limits.tile(inputs, outputs) in self.tiles
 
 
 def digest(content: bytes) -> str:

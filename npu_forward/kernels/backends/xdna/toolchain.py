@@ -11,7 +11,7 @@ from npu_forward.kernels.backends.xdna.manifest import Tile, digest
 from npu_forward.kernels.backends.xdna.system import NpuGeneration
 
 STOCK_DESIGN = Path("programming_examples/basic/matrix_multiplication/whole_array/whole_array.py")
-CORE_INPUTS, CORE_OUTPUTS = 128, 64  # of the tile in one core. With 32 rows, two of each fill 44 of its 64 KiB.
+CORE_INPUTS, CORE_OUTPUTS = 128, 64  # the most that the tile in one core has
 CORE_ROWS = 4  # the stock design shares a launch's rows among the array's rows, at least 16 each
 COLUMNS: dict[NpuGeneration, int] = {"npu1": 4, "npu2": 8}
 _DEVICE_FLAGS: dict[NpuGeneration, str] = {"npu1": "npu", "npu2": "npu2"}
@@ -26,6 +26,16 @@ def python_of(checkout: Path) -> str:
     return shutil.which(checkout / "ironenv/bin/python") or "python3"
 
 
+def _core_tile(rows: int) -> tuple[int, int]:
+    """The rows and inputs of one core's tile: the tallest, since the weights are read for each `CORE_ROWS` of them.
+
+    A core holds two tiles of each operand and a stack in 64 KiB, so one of 64 rows has room for only half the inputs.
+    """
+    if rows % (64 * CORE_ROWS) == 0:
+        return 64, CORE_INPUTS // 2
+    return (32 if rows % (32 * CORE_ROWS) == 0 else 16), CORE_INPUTS
+
+
 @dataclass(frozen=True)
 class Design:
     script: Path
@@ -36,14 +46,16 @@ class Design:
     def open(cls, script: Path, python: str) -> "Design":
         if not script.is_file():
             raise InputError(f"{script} does not exist; docs/npu.md says how to set up mlir-aie")
-        script, python = script.resolve(), str(Path(python).absolute()) if "/" in python else python
+        script = script.resolve()
+        if "/" in python:  # not resolved, since a virtual environment's Python is a link out of it
+            python = str(Path(python).absolute())
         usage = _run([python, str(script), "--help"], script.parent)
         if usage.returncode:
             raise ForwardError(f"{python} cannot run {script} ({_last_line(usage)}); give mlir-aie's own with --python")
         if "--dynamic" not in usage.stdout:
             raise ForwardError(
                 f"{script} has no --dynamic, so it compiles the shape into the cores and one image cannot serve a"
-                " model; update mlir-aie"
+                " model; update mlir-aie to v1.4.4 or later"
             )
         versions = _run([python, "-c", _PRINT_VERSIONS], script.parent).stdout
         return cls(script, python, digest(script.read_bytes() + versions.encode()))
@@ -65,13 +77,14 @@ class Design:
         return _products(built)
 
     def _command(self, device: NpuGeneration, rows: int, tile: Tile, xclbin: Path, stream: Path) -> list[str]:
+        core_rows, core_inputs = _core_tile(rows)
         flags = {
             "--dev": _DEVICE_FLAGS[device],
             "-M": rows,
             "-K": tile.inputs,
             "-N": tile.outputs,
-            "-m": 16 if rows % (32 * CORE_ROWS) else 32,  # the weights are read again for every 4m rows
-            "-k": CORE_INPUTS,
+            "-m": core_rows,
+            "-k": core_inputs,
             "-n": CORE_OUTPUTS,
             "--n-aie-cols": COLUMNS[device],
             "--b-col-maj": 1,
@@ -80,7 +93,10 @@ class Design:
             "--xclbin-path": xclbin,
             "--insts-path": stream,
         }
-        return [self.python, str(self.script), *(str(word) for pair in flags.items() for word in pair)]
+        command = [self.python, str(self.script)]
+        for flag, value in flags.items():
+            command += [flag, str(value)]
+        return command
 
 
 def _products(folder: Path) -> tuple[Path, Path]:

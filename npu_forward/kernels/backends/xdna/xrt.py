@@ -48,12 +48,11 @@ def why_not_importable(error: ImportError, root: Path = Path("/")) -> str:
     if not isinstance(error, ModuleNotFoundError):
         return f"pyxrt does not load ({error}); reinstall XRT"
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
-    found = {
-        f"3.{match[1]}": path
-        for folder in _SEARCHED
-        for path in sorted(root.glob(f"{folder}/pyxrt.*.so"))
-        if (match := re.search(r"cpython-3(\d+)", path.name))
-    }
+    found: dict[str, Path] = {}  # by Python version
+    for folder in _SEARCHED:
+        for path in sorted(root.glob(f"{folder}/pyxrt.*.so")):
+            if match := re.search(r"cpython-3(\d+)", path.name):
+                found[f"3.{match[1]}"] = path
     if running in found:
         return f"{found[running]} is not on this Python's path; link it into the venv's site-packages"
     for version, path in found.items():
@@ -157,39 +156,52 @@ class Stream:
             self._run.set_arg(_ACTIVATIONS, activations.handle)
             self._run.set_arg(_SUMS, sums.handle)
         self._in_use = context, code, activations, sums
+        self._weights: Buffer | None = None  # of the run in flight
 
-    def launch(self, weights: Buffer) -> None:
-        """After any exception, neither this stream nor its buffers may be used again.
+    def start(self, weights: Buffer) -> None:
+        """After any exception here or in `wait`, neither this stream nor its buffers may be used again.
 
         A run cannot be cancelled, and freeing an unfinished one aborts the process, even at exit. So the run and
         its buffers hold an extra reference from before the start until the device is known to be done with them.
         """
-        in_flight = ctypes.py_object((self, weights))
         try:
             self._run.set_arg(_WEIGHTS, weights.handle)
-            ctypes.pythonapi.Py_IncRef(in_flight)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            self._weights = weights
             try:
                 self._run.start()
             except RuntimeError:  # the driver did not take it
-                ctypes.pythonapi.Py_DecRef(in_flight)
+                self._let_go()
                 raise
+        except RuntimeError as error:
+            raise _explained(error) from None
+
+    def wait(self) -> None:
+        """For the run that was started, if there is one."""
+        if self._weights is None:
+            return
+        try:
             try:
-                state = self._wait()
+                state = self._final_state()
             except KeyboardInterrupt:
-                if self._wait() is not None:
-                    ctypes.pythonapi.Py_DecRef(in_flight)
+                if self._final_state() is not None:
+                    self._let_go()
                 raise
         except RuntimeError as error:
             raise _explained(error) from None
         if state is None:
             raise LaunchError(f"the NPU hung: a launch was still running after {HANG_MS // 1000} s")
-        ctypes.pythonapi.Py_DecRef(in_flight)
+        self._let_go()
         if state == self._states.ERT_CMD_STATE_TIMEOUT:
             raise LaunchError("the driver's watchdog ended a launch on the NPU")
         if state != self._states.ERT_CMD_STATE_COMPLETED:
             raise LaunchError(f"a launch on the NPU ended in {state.name}")
 
-    def _wait(self) -> Any:
+    def _let_go(self) -> None:
+        self._weights = None
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
+
+    def _final_state(self) -> Any:
         """The run's last state, or None if it hangs. Slices are counted, so that a suspend is not taken for a hang."""
         timeout = self._states.ERT_CMD_STATE_TIMEOUT
         for _ in range(HANG_MS // WAIT_MS):

@@ -108,9 +108,14 @@ function showNow({ engine, faults, context }) {
   byId("now").replaceChildren(...Object.entries(facts).flatMap(([name, fact]) => [element("dt", name), element("dd", fact)]));
 }
 
+function costBar({ route, rows, ms, npu_share }) {
+  const share = npu_share ? ` (${Math.round(100 * npu_share)}%)` : "";
+  return { label: `${route}${share}, ${plural(rows, "row")}`, value: ms, text: `${ms.toFixed(3)} ms`, route };
+}
+
 function shapeCosts({ role, inputs, outputs, costs, last_plan }) {
   const table = element("div", "", "bars");
-  table.append(...bars(costs.map(({ route, rows, ms }) => ({ label: `${route}, ${plural(rows, "row")}`, value: ms, text: `${ms.toFixed(3)} ms`, route }))));
+  table.append(...bars(costs.map(costBar)));
   const plan = last_plan ? `Last: ${plural(last_plan.rows, "row")} as ${last_plan.plan}` : "";
   return [element("h3", `${role}, ${inputs} × ${outputs}`), element("p", plan), table];
 }

@@ -1,7 +1,8 @@
 """A stand-in for mlir-aie's GEMM example. It takes the same flags and refuses the same shapes, and compiles nothing.
 
-Its array image and instruction stream are the `design` and `stream` structs of fake_driver.c. Where there is an
-xclbinutil, the image goes into a real xclbin with mlir-aie's kernel signature.
+Its array image is the `design` struct of fake_driver.c. Where there is an xclbinutil, that goes into a real xclbin with
+mlir-aie's kernel signature. Its instruction stream has the real format and makes the real design's transfers, within
+the limits of a buffer descriptor. The first operation carries the `stream` struct, which is all that the driver reads.
 
 STAND_IN_LOG names a file that gets each command line; STAND_IN_FAILS is an -N that fails to build.
 """
@@ -18,6 +19,10 @@ import uuid
 from pathlib import Path
 
 CORE_ROWS = 4  # how many of the array's rows share out M. A true 16-row design has 1.
+ACTIVATIONS, WEIGHTS, SUMS = 0, 1, 2  # the buffer arguments
+MULTIPLY_BLOCKS = {"npu": (4, 8, 8), "npu2": (8, 8, 8)}  # r, s and t of the int8 instruction
+ROW_BLOCKS_AT_ONCE = {"npu": 4, "npu2": 2}  # that the int8 kernel multiplies by two blocks of columns
+STACK, RUNTIME_PARAMETERS = 0xD00, 8  # bytes of a core's memory
 
 
 def parse():
@@ -37,9 +42,13 @@ def parse():
 
 def check(given):
     m, k, n = given.m, given.k, given.n
+    r, s, t = MULTIPLY_BLOCKS[given.dev]
     rules = {
-        "tiles do not suit the int8 kernel": m % 16 == 0 and k % 8 == 0 and n % 16 == 0,
-        "tiles do not fit a core's memory": 2 * (m * k + k * n + 4 * m * n) + 3328 <= 65536,
+        "tiles do not suit the int8 kernel": m % (ROW_BLOCKS_AT_ONCE[given.dev] * r) == k % s == n % (2 * t) == 0,
+        "tiles do not fit a core's memory": 2 * (m * k + k * n + 4 * m * n) + STACK + RUNTIME_PARAMETERS <= 64 << 10,
+        "tiles do not fit a memory tile": 2 * (m * k + k * n + 4 * 4 * m * n) <= 512 << 10,
+        "M, K and N must be positive": min(given.M, given.K, given.N) > 0,
+        "a buffer has 2**31 elements or more": max(given.M * given.K, given.K * given.N, given.M * given.N) < 2**31,
         "the device has too few columns": given.n_aie_cols <= (4 if given.dev == "npu" else 8),
         "M does not fill the array's rows": given.M % (m * CORE_ROWS) == 0,
         "K is no multiple of k": given.K % k == 0,
@@ -47,9 +56,57 @@ def check(given):
         "output paths must be absolute": given.xclbin_path.is_absolute() and given.insts_path.is_absolute(),
         "the compiler crashed": str(given.N) != os.environ.get("STAND_IN_FAILS"),
     }
+    require(rules)
+
+
+def require(rules):
     for complaint, holds in rules.items():
         if not holds:
             sys.exit(complaint)
+
+
+def transfer(column, argument, offset, sizes, strides):
+    """Three operations. There are four sizes, outermost first, and a stride for each but the innermost, in bytes."""
+    repeats, outer, middle, inner_bytes = sizes
+    # A dimension of one has no stride to limit.
+    strides = [stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=False)]
+    require(
+        {
+            "a transfer is not in whole words": not any(value % 4 for value in (offset, inner_bytes, *strides)),
+            "a transfer repeats over 64 times": repeats <= 64,
+            "a transfer's inner size is over 1023": max(middle, inner_bytes // 4) <= 1023,
+            "a transfer's stride is over 2**20 words": max(strides) <= 4 << 20,
+        }
+    )
+    repeat_step, outer_step, middle_step = (max(stride // 4 - 1, 0) for stride in strides)
+    stepping = (repeats - 1) << 20 | repeat_step if strides[0] else 0
+    descriptor = [outer * middle * inner_bytes // 4, offset, 0, inner_bytes // 4 << 20, middle << 20 | middle_step]
+    descriptor += [outer_step, stepping, 1 << 25]
+    address = (column << 25) + 0x1D000 + 32 * argument
+    queue = (column << 25) + (0x1D204 if argument == SUMS else 0x1D214)
+    return [
+        [0x01, 0, address, 48, *descriptor],
+        [0x81, 48, 0, 0, 0, 0, address + 4, 0, argument, 0, offset, 0],
+        [0x00, 0, queue, 0, (repeats - 1) << 16 | argument, 24],
+    ]
+
+
+def instructions(given, image):
+    M, K, N, m, k = given.M, given.K, given.N, given.m, given.k  # noqa: N806
+    n = given.n * 4 // CORE_ROWS  # the outputs that one column of cores takes at a time
+    block_rows, across = m * CORE_ROWS, n * given.n_aie_cols
+    operations = [[0x01, 0, 0, 48, *struct.unpack("5I", image), M, K, N]]
+    for block in range(M // block_rows):
+        for column in range(given.n_aie_cols):
+            offset = (block * block_rows * N + column * n) * 4
+            operations += transfer(column, SUMS, offset, (1, N // across, block_rows, n * 4), (0, across * 4, N * 4))
+            if column < CORE_ROWS:
+                offset = (block * block_rows + column * m) * K
+                operations += transfer(column, ACTIVATIONS, offset, (N // across, K // k, m, k), (0, k, K))
+            operations += transfer(column, WEIGHTS, column * n * K, (N // across, K // k, n, k), (across * K, k, K))
+    words = [word for operation in operations for word in operation]
+    header = [0x06030100, 0x100 | given.n_aie_cols, len(operations), 4 * (4 + len(words))]
+    return struct.pack(f"<{4 + len(words)}I", *header, *words)
 
 
 def write_xclbin(path, image, columns):
@@ -89,7 +146,7 @@ def main():
             print(*sys.argv[1:], file=file)
     check(given)
     image = struct.pack("5I", CORE_ROWS, given.n_aie_cols, given.m, given.k, given.n)
-    given.insts_path.write_bytes(image + struct.pack("3I", given.M, given.K, given.N))
+    given.insts_path.write_bytes(instructions(given, image))
     if shutil.which("xclbinutil"):
         write_xclbin(given.xclbin_path, image.ljust(256, b"\0"), given.n_aie_cols)
     else:
