@@ -32,6 +32,7 @@ class _Witness(NamedTuple):
     estimate: Estimate
     ms_before: float  # the estimate, before it was surprised
     ratio: float  # of the sample to what was expected
+    number: int  # of its sample, among all
 
 
 class LoadWatch:
@@ -39,6 +40,8 @@ class LoadWatch:
         self._witnesses: dict[Series, list[_Witness]] = {}
         self._slowdowns: dict[Series, float] = {}  # what each one's changes so far multiply to
         self._assumed: set[Series] = set()  # those whose last change was seen only in another
+        self._samples = 0
+        self._last_as_expected = 0  # the number of the latest sample that had the host's time in it and was no surprise
 
     def routes_in_doubt(self) -> set[int]:
         """Those that are under a load, which may end at any time, or that show the first signs of a change."""
@@ -46,6 +49,7 @@ class LoadWatch:
 
     def record(self, book: CostBook, shape: Shape, series: Series, rows: int, ms: float) -> None:
         """Put a sample in the book. If it confirms a change, rescale the other costs."""
+        self._samples += 1
         costs = series.table(book)[shape]
         estimate = costs.estimate(series.route, rows)
         expected = costs.cost(series.route, rows, typical=True) if estimate else None
@@ -55,10 +59,12 @@ class LoadWatch:
             if 1 / SURPRISE < ratio < SURPRISE:
                 witnesses.clear()
                 self._assumed.discard(series)
+                if not series.is_device_only:
+                    self._last_as_expected = self._samples
             else:
                 if witnesses and (ratio > 1) != (witnesses[0].ratio > 1):
                     witnesses.clear()
-                witnesses.append(_Witness(estimate, estimate.ms, ratio))
+                witnesses.append(_Witness(estimate, estimate.ms, ratio, self._samples))
         costs.record(series.route, rows, ms, book.now)
         if witnesses and len(witnesses) == (_WITNESSES_OF_A_RISE if witnesses[0].ratio > 1 else _WITNESSES_OF_A_FALL):
             self._follow(book, series, median(witness.ratio for witness in witnesses))
@@ -71,9 +77,14 @@ class LoadWatch:
 
         A device's side is left out. It is seen only when it finishes last, so a wrong rise would go unnoticed.
         """
+        others_were_unchanged = self._last_as_expected > self._witnesses[series][0].number
         self._rescale(book, series, factor, was_seen=True)
-        if series in self._assumed or series.is_device_only:  # it only undoes an assumption, or spares the host
-            self._assumed.discard(series)
+        if series in self._assumed:  # the assumption was wrong, and so probably for the others too
+            for other in self._assumed - {series}:
+                self._rescale(book, other, factor, was_seen=False)
+            self._assumed.clear()
+            return
+        if others_were_unchanged or series.is_device_only:
             return
         for other in self._witnesses.keys() - {series}:
             if not other.is_device_only and (factor > 1 or self._is_slowed(other)):
