@@ -8,7 +8,7 @@ from typing import NamedTuple
 from npu_forward.scheduler.costs import CPU
 
 
-class Span(NamedTuple):
+class RouteSpan(NamedTuple):
     """Consecutive rows that go to one route, in launches of `step` rows and then the remainder."""
 
     route: int
@@ -30,7 +30,7 @@ class Span(NamedTuple):
         return 0 if self.route == CPU else self.cut or outputs
 
 
-Cover = tuple[Span, ...]  # widest family first, the CPU last
+Cover = tuple[RouteSpan, ...]  # widest family first, the CPU last
 
 
 class Option(NamedTuple):
@@ -56,7 +56,7 @@ def covers(rows: int, widths: Sequence[int], has_cpu: bool) -> Iterator[Cover]:
         return
     if not widths:
         if has_cpu:
-            yield (Span(CPU, rows, rows),)
+            yield (RouteSpan(CPU, rows, rows),)
         return
     *narrower, width = widths
     most = math.ceil(rows / width)
@@ -65,7 +65,7 @@ def covers(rows: int, widths: Sequence[int], has_cpu: bool) -> Iterator[Cover]:
     for launches in sorted(counts, reverse=True):
         taken = min(launches * width, rows)
         for rest in covers(rows - taken, narrower, has_cpu):
-            yield (Span(width, taken, width), *rest) if taken else rest
+            yield (RouteSpan(width, taken, width), *rest) if taken else rest
 
 
 def cheapest_by_families(options: Sequence[Option]) -> list[Option]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npu_forward.scheduler.costs import CPU, Shape
-from npu_forward.scheduler.covers import Cover, Span
+from npu_forward.scheduler.covers import Cover, RouteSpan
 from npu_forward.scheduler.split import WIDE_ROWS
 
 PLAN_LIFE_MS = 250.0
@@ -42,7 +42,7 @@ class Routes(NamedTuple):
         return rows if route == CPU else min(rows, route)
 
     def on_cpu(self, rows: int) -> Cover:
-        return (Span(CPU, rows, self.fill(CPU, rows)),)
+        return (RouteSpan(CPU, rows, self.fill(CPU, rows)),)
 
     def relevant(self, rows: int) -> list[int]:
         """The routes that must be measured before there is a choice for this many rows."""
@@ -91,4 +91,4 @@ class Plan:
 
     def is_on_cpu(self, demand: Demand) -> bool:
         """Whether its rows go to the CPU in one piece, so that nothing needs to stop for them."""
-        return self.covers.get(demand) == (Span(CPU, demand.rows, demand.rows),)
+        return self.covers.get(demand) == (RouteSpan(CPU, demand.rows, demand.rows),)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from npu_forward.scheduler.costs import CPU
-from npu_forward.scheduler.covers import Cover, Option, Span, cheapest_by_families, covers, families_of
+from npu_forward.scheduler.covers import Cover, Option, RouteSpan, cheapest_by_families, covers, families_of
 from npu_forward.scheduler.plans import Routes
 from npu_forward.scheduler.sharing import Sharing
 from npu_forward.scheduler.split import MARGIN, Decision, Widths, blocks, decide
 
-HYSTERESIS = 0.92  # beside a CPU, the cover in use is priced at this share of its cost
+HYSTERESIS = 0.94  # beside a CPU, the cover in use is priced at this share of its cost
 
 
 class Prices:
@@ -29,7 +29,7 @@ class Prices:
         """
         if not self.is_measured(rows):
             return []
-        offers: dict[Span, Option | None] = {}  # many covers have a span in common
+        offers: dict[RouteSpan, Option | None] = {}  # many covers have a span in common
         options = []
         for cover in self._covers(rows):
             for span in cover:
@@ -68,12 +68,12 @@ class Prices:
             pays_for_padding=routes.pays_for_padding,
         )
 
-    def by_rule(self, rows: int, resident: bool = True) -> Iterator[Span]:
+    def by_rule(self, rows: int, resident: bool = True) -> Iterator[RouteSpan]:
         """Chunk by chunk, so that each decision sees what the one before has measured."""
         narrow, wide = self.routes.narrow, self.routes.wide
         step = self.routes.fill(narrow, narrow) if resident else narrow
         for chunk in blocks(rows, wide):
-            yield Span(narrow, chunk, step) if self.decide(chunk, resident).split else Span(wide, chunk, wide)
+            yield RouteSpan(narrow, chunk, step) if self.decide(chunk, resident).split else RouteSpan(wide, chunk, wide)
 
     def _covers(self, rows: int) -> Iterator[Cover]:
         routes = self.routes
@@ -89,7 +89,7 @@ class Prices:
             if routes.has_contexts or not is_needlessly_wide:
                 yield cover
 
-    def _span_ms(self, span: Span) -> float | None:
+    def _span_ms(self, span: RouteSpan) -> float | None:
         """Several launches are all priced as full ones."""
         if span.cut:
             each = self.sharing.price(span.route, span.fill, span.cut)
@@ -97,7 +97,7 @@ class Prices:
             each = self.costs.cost(span.route, span.fill, typical=self.routes.has_cpu)
         return None if each is None else each * span.launches
 
-    def _offer(self, span: Span, needs_margin: bool, may_fill_device: bool) -> Option | None:
+    def _offer(self, span: RouteSpan, needs_margin: bool, may_fill_device: bool) -> Option | None:
         """A span as it is or shared with the CPU, whichever is cheaper.
 
         With `needs_margin`, launches that split a wider one must also save the two-family rule's margin, which is the
@@ -115,7 +115,7 @@ class Prices:
         is_split = span.launches > 1 and span.step == span.route < self.routes.widths[-1]
         return best._replace(ms=best.ms / MARGIN) if is_split and needs_margin else best
 
-    def _shared(self, span: Span) -> Option | None:
+    def _shared(self, span: RouteSpan) -> Option | None:
         """The CPU pays only for live rows, so a launch that is not full has a cut of its own."""
         remainder = span.rows % span.step
         ms, spans = 0.0, []

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from npu_forward.scheduler.costs import CPU, SAMPLES, CostBook, LaunchCosts, Shape
-from npu_forward.scheduler.covers import Cover, Option, Span, choose, families_of
+from npu_forward.scheduler.covers import Cover, Option, RouteSpan, choose, families_of
 from npu_forward.scheduler.load import LoadWatch, Series
 from npu_forward.scheduler.plans import PLAN_LIFE_MS, Demand, Forgone, Piece, Plan, Routes
 from npu_forward.scheduler.pricing import Prices
@@ -77,7 +77,7 @@ class Router:
 
     def pieces(self, demand: Demand, cover: Cover | None, resident: bool = True) -> Iterator[Piece]:
         """Launches for every row, by the rule if there is no cover. Record each one before asking for the next."""
-        spans: Iterable[Span]
+        spans: Iterable[RouteSpan]
         if cover is None or not resident:
             spans = self.prices(demand.shape).by_rule(demand.rows, resident)
         else:

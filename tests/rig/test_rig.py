@@ -82,7 +82,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("fault", ["hang", *map(slow, ["error", "timeout", "wrong", "contexts", "memlock"])])
+@pytest.mark.parametrize("fault", ["error", *map(slow, ["hang", "timeout", "wrong", "contexts", "memlock"])])
 def test_under_auto_a_fault_after_the_first_token_changes_nothing(npu_run, expected, fault):
     late = fault == "memlock"  # only an upload can meet it
     status, ids, output = npu_run(passes_before_upload=5 * late, RIG_FAULT=f"{fault}:{3 if late else 60}")

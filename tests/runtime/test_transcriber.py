@@ -40,14 +40,14 @@ def test_the_batch_check_changes_nothing_and_catches_a_wrong_row(speech_checkpoi
     monkeypatch.setenv("NPU_BATCH_CHECK", "1")
     with Transcriber.load(speech_checkpoint, backend="emulate") as checked:
         assert checked.transcribe(chirp(), words=True) == transcriber.transcribe(chirp(), words=True)
-        launch = EmulateBackend.launch
+        start = EmulateBackend.start
 
         def spoil_second_rows(backend, family, weights, activations, sums):
-            warm = launch(backend, family, weights, activations, sums)
-            sums[1:2, 0] += 1000
-            return warm
+            spoiled = activations.copy()
+            spoiled[1:2] //= 2
+            return start(backend, family, weights, spoiled, sums)
 
-        monkeypatch.setattr(EmulateBackend, "launch", spoil_second_rows)
+        monkeypatch.setattr(EmulateBackend, "start", spoil_second_rows)
         with pytest.raises(BatchCheckError, match="of 3 batched rows differ"):
             checked.transcribe(chirp())
 

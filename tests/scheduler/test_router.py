@@ -169,10 +169,7 @@ def test_an_abandoned_route_is_probed_again_within_two_percent_of_the_time(cpu_k
 
 
 @pytest.mark.parametrize("number", range(len(MACHINES)), ids=lambda number: str(MACHINES[number]))
-def test_on_a_virtual_clock_the_total_is_near_the_best_before_and_after_a_change(number, request):
-    if MACHINES[number] == Machine(2.7, 0.0, "faster for few rows"):
-        reason = "it takes 5.6% more after the change, which leaves all three routes within the hysteresis"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_on_a_virtual_clock_the_total_is_near_the_best_before_and_after_a_change(number):
     simulation = Simulation(MACHINES[number])
     assert simulation.excess(measured=150) < 0.05
     assert excess_after(simulation, 150, **list(CHANGES.values())[number % len(CHANGES)]) < 0.05

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from npu_forward.log import logger
 from npu_forward.runtime.device.route_report import RouteNames
 from npu_forward.scheduler.costs import CPU
-from npu_forward.scheduler.covers import Cover, Span
+from npu_forward.scheduler.covers import Cover, RouteSpan
 from npu_forward.scheduler.plans import Demand
 from npu_forward.scheduler.pricing import Prices
 from npu_forward.scheduler.router import Router
@@ -20,7 +20,7 @@ def say_once(text: str) -> None:
         logger().info(text)
 
 
-def _launches(spans: Iterable[Span]) -> list[tuple[int, int]]:
+def _launches(spans: Iterable[RouteSpan]) -> list[tuple[int, int]]:
     return [(span.route, rows) for span in spans for rows in blocks(span.rows, span.step)]
 
 

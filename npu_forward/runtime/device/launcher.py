@@ -17,7 +17,7 @@ from npu_forward.kernels.program.team import Team
 from npu_forward.log import logger
 from npu_forward.runtime.device.dispatch import Dispatcher, now_ms
 from npu_forward.runtime.device.launch_log import LaunchLog
-from npu_forward.runtime.device.layout import Layout, Schedule, Stop, shape_of
+from npu_forward.runtime.device.layout import ProgramLayout, Schedule, Stop, shape_of
 from npu_forward.runtime.device.route_report import Planned, RouteNames, SharedLaunch, Tally
 from npu_forward.scheduler.costs import CPU, Shape
 from npu_forward.scheduler.covers import Cover
@@ -67,7 +67,7 @@ class Launcher:
         self._saved, self._saved_when = saved, self.router.book.now
         self._log: LaunchLog | None = LaunchLog(self.names, costs_are_saved=bool(self.router.book.shapes))
         self._only_walks = not (backend.pays_for_padding or forced_split)
-        self._layouts: WeakKeyDictionary[Program, Layout] = WeakKeyDictionary()
+        self._layouts: WeakKeyDictionary[Program, ProgramLayout] = WeakKeyDictionary()
         self._forced_cuts: dict[Shape, int] = {}
         self._tally = Tally()
 
@@ -79,7 +79,7 @@ class Launcher:
     def run(self, program: Program) -> None:
         layout = self._layouts.get(program)
         if layout is None:
-            layout = self._layouts[program] = Layout(program)
+            layout = self._layouts[program] = ProgramLayout(program)
         if self._only_walks:
             self.team.run(program)  # nothing to decide, so Python stays out of the pass
             self._count_walked(layout.groups)
@@ -158,7 +158,7 @@ class Launcher:
 
     # Before a pass
 
-    def _new_schedule(self, layout: Layout) -> Schedule:
+    def _new_schedule(self, layout: ProgramLayout) -> Schedule:
         every = list(layout.stops())
         routable = [stop for stop in every if stop.demand.rows and self._can_be_resident(stop.step)]
         one_of_each = {stop.demand: stop.step.weights for stop in routable}

@@ -34,7 +34,7 @@ class Schedule(NamedTuple):
     shown: dict[Shape, Planned]
 
 
-class Layout:
+class ProgramLayout:
     """An expert's rows are known only within the pass; the other launches' before it."""
 
     def __init__(self, program: Program) -> None:

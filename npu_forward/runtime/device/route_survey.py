@@ -15,7 +15,7 @@ from npu_forward.runtime.device.launcher import Launcher
 from npu_forward.runtime.device.layout import shape_of
 from npu_forward.runtime.device.npu import projection_shapes
 from npu_forward.scheduler.costs import CPU, SAMPLES, Shape
-from npu_forward.scheduler.covers import Cover, Span, device_share, families_of
+from npu_forward.scheduler.covers import Cover, RouteSpan, device_share, families_of
 from npu_forward.scheduler.plans import Demand, Piece, Routes
 
 MAX_ROWS = 256
@@ -108,10 +108,10 @@ def _curves(launcher: Launcher, role: str, shape: Shape, routes: list[int]) -> C
     router, names, all_rows = launcher.router, launcher.names, range(1, MAX_ROWS + 1)
     prices, sharing = router.prices(shape), router.sharing(shape)
 
-    def alone(route: int, rows: int) -> Span:
-        return Span(route, rows, router.routes.fill(route, rows if route == CPU else route))
+    def alone(route: int, rows: int) -> RouteSpan:
+        return RouteSpan(route, rows, router.routes.fill(route, rows if route == CPU else route))
 
-    def shared(route: int, rows: int) -> Span:
+    def shared(route: int, rows: int) -> RouteSpan:
         """Or alone, where sharing is unmeasured."""
         span = alone(route, rows)
         division = sharing.best(route, span.fill)

@@ -13,23 +13,17 @@ from llvmlite import ir
 from npu_forward.kernels.vector import dots
 
 TARGETS = {"avx2": ("haswell", "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"), "portable": ("x86-64", "+sse2")}
-EVERYDAY = [
-    "kernels/launch/test_gemm.py",
-    "kernels/steps/test_projection.py",
+TESTS = [
+    "kernels",
+    "runtime/models/decoder/test_one_answer.py",
     "runtime/models/decoder/test_right_answer.py::test_logits_match_transformers[llama]",
 ]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or dots.FORM == "portable", reason="needs a CPU with AVX2")
 @pytest.mark.parametrize("form", TARGETS)
-@pytest.mark.parametrize(
-    "tests",
-    [
-        pytest.param(EVERYDAY, id="everyday"),
-        pytest.param(["kernels", "runtime/models/decoder/test_one_answer.py"], id="thorough", marks=pytest.mark.slow),
-    ],
-)
-def test_form_passes_the_same_tests(form, tests):
+@pytest.mark.slow
+def test_form_passes_the_same_tests(form):
     variables = os.environ | dict(zip(("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"), TARGETS[form], strict=True))
     script = (
         f"import sys, pytest; from npu_forward.kernels.vector.dots import FORM; assert FORM == {form!r};"
@@ -37,7 +31,7 @@ def test_form_passes_the_same_tests(form, tests):
     )
     folder = Path(__file__).parents[2]
     arguments = ["-q", "-x", "-n0", "-p", "no:cacheprovider", "--ignore", __file__]
-    arguments += [str(folder / test) for test in tests]
+    arguments += [str(folder / test) for test in TESTS]
     done = subprocess.run([sys.executable, "-c", script, *arguments], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

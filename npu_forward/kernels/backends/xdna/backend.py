@@ -14,7 +14,7 @@ from npu_forward.kernels.backends.xdna.checksum import Checksums
 from npu_forward.kernels.backends.xdna.manifest import KernelManifest
 from npu_forward.kernels.backends.xdna.session import Lane, Session, send_weights
 from npu_forward.kernels.backends.xdna.system import HEAP_BYTES, MEMLOCK_CURE, locked_bytes, memlock_limit
-from npu_forward.kernels.backends.xdna.tiling import Block, Tiling
+from npu_forward.kernels.backends.xdna.tiling import TileBlock, Tiling
 from npu_forward.kernels.backends.xdna.verification import Verifier
 from npu_forward.kernels.backends.xdna.xrt import Buffer, Card, Stream
 from npu_forward.kernels.launch.weights import Weights
@@ -43,7 +43,7 @@ class _Held(NamedTuple):
 
 
 class _Run(NamedTuple):
-    block: Block
+    block: TileBlock
     lane: Lane
     stream: Stream
     sent: _Sent
@@ -176,7 +176,7 @@ class XdnaBackend:
         self._held.clear()
         self.resident_bytes = self._room = 0
 
-    def send(self, matrix: NDArray[np.int8], block: Block, buffer: Buffer, cuts: Collection[int] = ()) -> _Sent:
+    def send(self, matrix: NDArray[np.int8], block: TileBlock, buffer: Buffer, cuts: Collection[int] = ()) -> _Sent:
         """One block of a matrix, with check vectors for all of it and for each of `cuts` that falls inside it."""
         part = matrix[block.output_range, block.input_range]
         send_weights(part, block.tile, buffer)
@@ -241,10 +241,10 @@ class _XdnaFlight:
         # Weights that do not stay have one buffer to pass through, a block at a time.
         self._visiting = None if held else first_columns(weights, sums.shape[1]).untiled()
         self._lanes = session.lanes if held else session.lanes[:1]
-        self._to_start: list[tuple[Block, list[Stream]]] = []  # with a stream for each lane
+        self._to_start: list[tuple[TileBlock, list[Stream]]] = []  # with a stream for each lane
         self._running: list[_Run] = []
 
-    def begin(self, blocks: list[tuple[Block, list[Stream]]]) -> None:
+    def begin(self, blocks: list[tuple[TileBlock, list[Stream]]]) -> None:
         self._session.is_busy, self._to_start = True, blocks
         self._start_next()
 
@@ -274,7 +274,7 @@ class _XdnaFlight:
             self.wait()  # for those that did start
             raise
 
-    def _sent(self, block: Block) -> _Sent:
+    def _sent(self, block: TileBlock) -> _Sent:
         if self._held:
             return self._held.blocks[block.corner]
         assert self._visiting is not None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from npu_forward.kernels.backends.xdna.manifest import Limits, Tile
 
 
-class Block(NamedTuple):
+class TileBlock(NamedTuple):
     """The part of a matrix that one run multiplies."""
 
     first_input: int
@@ -36,9 +36,9 @@ class Tiling:
         cut_tiles = {cut: tile for cut, tile in limits.cut_tiles(inputs, outputs).items() if tile in built}
         self.cuts = tuple(cut_tiles)
         self.tiles = sorted({whole, *cut_tiles.values()})
-        self._blocks: dict[int, list[Block]] = {}
+        self._blocks: dict[int, list[TileBlock]] = {}
 
-    def blocks(self, outputs: int) -> list[Block]:
+    def blocks(self, outputs: int) -> list[TileBlock]:
         """Those of the first `outputs` columns. Each is padded to the smallest tile that holds it."""
         if outputs not in self._blocks:
             self._blocks[outputs] = [
@@ -51,5 +51,7 @@ class Tiling:
         """Bytes that the first `outputs` columns take on the device."""
         return sum(block.tile.size for block in self.blocks(outputs))
 
-    def _block(self, first_input: int, first_output: int, outputs: int) -> Block:
-        return Block(first_input, first_output, outputs, next(tile for tile in self.tiles if tile.outputs >= outputs))
+    def _block(self, first_input: int, first_output: int, outputs: int) -> TileBlock:
+        return TileBlock(
+            first_input, first_output, outputs, next(tile for tile in self.tiles if tile.outputs >= outputs)
+        )

@@ -22,7 +22,7 @@ def test_only_right_sums_pass(team, damage):
         case "another row":
             results[1] = results[0]
     checksums, sums = Checksums(team, 256), np.ones((5, 300), np.int32)
-    arguments = results.ctypes.data, tile, activations, checksums.of(weights), sums[:, 8:200]
+    arguments = results.ctypes.data, tile.outputs, activations, checksums.of(weights, [64, 192])[192], sums[:, 8:200]
     assert checksums.collect(*arguments, adds=True) == (damage is None)
     if damage is None:
         assert (sums[:, 8:200] == right + 1).all()

@@ -13,14 +13,14 @@ from tests.support import tiny
 @pytest.fixture
 def stride_bug(monkeypatch):
     """A chunk's later blocks read the first block's rows."""
-    launch = EmulateBackend.launch
+    start = EmulateBackend.start
     first_blocks = {}
 
-    def launch_with_bug(backend, family, weights, activations, sums):
+    def start_with_bug(backend, family, weights, activations, sums):
         first = first_blocks.setdefault(weights, activations)
-        return launch(backend, family, weights, first[: len(activations)], sums)
+        return start(backend, family, weights, first[: len(activations)], sums)
 
-    monkeypatch.setattr(EmulateBackend, "launch", launch_with_bug)
+    monkeypatch.setattr(EmulateBackend, "start", start_with_bug)
 
 
 def test_a_sound_backend_passes_and_gives_the_same_answer(load, capsys):

@@ -100,7 +100,7 @@ def test_tolerance_notices_a_dropped_feature(tmp_path, fault):
 
 def test_a_short_context_takes_longrope_s_short_factors(load, tmp_path):
     ids, only_short = tiny.PROMPT[:32], rope_with("phi3", long_factor=[1.0, 1.2, 1.5])
-    with Engine.load(tiny.write_checkpoint(tmp_path, "phi3", **only_short), backend="cpu") as engine:
+    with Engine.load(tiny.write_checkpoint(tmp_path, "phi3", **only_short), backend="cpu", weights="int8") as engine:
         expected = engine.logits(ids)
     errors = [
         np.linalg.norm(load("phi3", ctx_size=size).logits(ids) - expected) / np.linalg.norm(expected)
