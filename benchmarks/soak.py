@@ -53,9 +53,19 @@ def one_request(server: Server, seed: int) -> str:
     return "aborted"
 
 
+def has_only_its_engine(server: psutil.Process) -> bool:
+    """The schema of a request that was aborted may still be on trial, in a process with pipes of its own."""
+    for _ in range(10):
+        if len(server.children()) > 1:
+            return False
+        time.sleep(0.02)
+    return True
+
+
 def read_at_rest(server: Server) -> Reading:
     processes = psutil.Process(server.process.pid), server.engine
     wait_until(lambda: len(processes[0].net_connections()) == 1)
+    wait_until(lambda: has_only_its_engine(processes[0]))
     status = server.wait_for(running=0, waiting=0)
     wait_until(lambda: len(processes[0].net_connections()) == 1)
     megabytes = tuple(process.memory_info().rss / 2**20 for process in processes)

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import signal
 import tempfile
 
 import hypothesis
@@ -17,6 +18,7 @@ def pytest_configure(config):
     """Tests get an empty store of their own, and share the user's compiled kernels."""
     for variable in ("NPU_PREFILL_SPLIT", "NPU_SHARE", "NPU_BATCH_CHECK", "NPU_FORWARD_API_KEY"):
         os.environ.pop(variable, None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
     os.environ.setdefault("NUMBA_CACHE_DIR", str(read_settings().home / "compiled"))
     home = tempfile.TemporaryDirectory()
     config.add_cleanup(home.cleanup)

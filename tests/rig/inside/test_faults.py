@@ -52,9 +52,9 @@ def launcher(engine):
     return engine.batcher.forward.lease.launcher
 
 
-def open_contexts():
+def contexts():
     gc.collect()
-    return sum(type(each) is xrt.Context for each in gc.get_objects())
+    return [each for each in gc.get_objects() if type(each) is xrt.Context]
 
 
 def state(engine):
@@ -206,14 +206,15 @@ def test_models_with_their_own_kernel_folders_share_hardware_contexts(load, on_n
     wider = with_kernels(tiny.write_checkpoint(tmp_path, vocab_size=600))  # its head needs a stream of its own
     with Engine.load(wider, backend="cpu") as on_cpu:
         expected_of_wider = on_cpu.generate(PROMPT, **OPTIONS).ids
+    earlier = contexts()  # other tests' are held, so that they are not collected meanwhile
     first = on_npu("xdna")
     assert first.generate(PROMPT, **OPTIONS).ids == expected
-    contexts_of_one = open_contexts()
     with Engine.load(wider, backend="xdna", speculate="off") as second:
         assert launcher(second) is launcher(first)
         assert second.generate(PROMPT, **OPTIONS).ids == expected_of_wider
         assert first.generate(PROMPT, **OPTIONS).ids == expected
-        assert open_contexts() == contexts_of_one > 0
+        # Each model uses at least two of the three families, and a family has one context between them.
+        assert 2 <= len(contexts()) - len(earlier) <= 3
         resident_with_both = state(first)["resident_bytes"]
     assert 0 < state(first)["resident_bytes"] < resident_with_both
     assert first.generate(PROMPT, **OPTIONS).ids == expected
@@ -260,14 +261,14 @@ def test_ctrl_c_in_the_cpus_part_leaves_the_engine_usable(on_npu, expected, monk
     monkeypatch.setenv("NPU_SHARE", "0.5")
     engine = on_npu("xdna")
     engine.generate(PROMPT, **OPTIONS)
-    contexts = open_contexts()
+    before = len(contexts())
     with monkeypatch.context() as patch:
         patch.setattr(launcher(engine)._dispatcher, "_team", Mock(run=Mock(side_effect=KeyboardInterrupt)))
         with pytest.raises(KeyboardInterrupt):
             engine.generate(PROMPT[:3], **OPTIONS)
     assert engine.generate(PROMPT[::-1], **OPTIONS).ids
     assert engine.generate(PROMPT, **OPTIONS).ids == expected
-    assert open_contexts() <= contexts
+    assert len(contexts()) <= before
 
 
 def test_a_folder_with_two_families_and_no_cuts_still_serves(broad, expected_of_broad, tmp_path, monkeypatch):
