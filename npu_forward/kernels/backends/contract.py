@@ -81,3 +81,8 @@ class Accelerator(Backend, Protocol):
 def first_columns(weights: Weights, outputs: int) -> Weights:
     """A view of one matrix's leading columns, in whole panels."""
     return replace(weights, panels=weights.panels[:, : outputs // PANEL], column_sums=weights.column_sums[:, :outputs])
+
+
+def check_rows(family: KernelFamily, rows: int) -> None:
+    if rows > family.physical_rows:
+        raise ValueError(f"{rows} rows do not fit a {family.physical_rows}-row launch")

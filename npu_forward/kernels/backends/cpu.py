@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_forward.kernels.backends.contract import STANDARD_FAMILIES, Flight, KernelFamily, first_columns
+from npu_forward.kernels.backends.contract import STANDARD_FAMILIES, Flight, KernelFamily, check_rows, first_columns
 from npu_forward.kernels.launch.gemm import Launch, RowGroups
 from npu_forward.kernels.launch.weights import PANEL, Weights
 from npu_forward.kernels.program.buffers import zeros
@@ -51,8 +51,7 @@ class CpuBackend:
         self, family: KernelFamily, weights: Weights, activations: NDArray[np.int8], sums: NDArray[np.int32]
     ) -> Flight:
         rows, outputs = sums.shape
-        if rows > family.physical_rows:
-            raise ValueError(f"{rows} rows do not fit a {family.physical_rows}-row launch")
+        check_rows(family, rows)
         staged, results = self._buffers_for(weights.inputs, outputs)
         programs = self._programs.setdefault(weights, {})
         is_warm = outputs in programs

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_forward.errors import LaunchError
-from npu_forward.kernels.backends.contract import Flight, KernelFamily, first_columns
+from npu_forward.kernels.backends.contract import Flight, KernelFamily, check_rows, first_columns
 from npu_forward.kernels.backends.xdna.checksum import Checksums
 from npu_forward.kernels.backends.xdna.manifest import KernelManifest
 from npu_forward.kernels.backends.xdna.session import Lane, Session, send_weights
@@ -147,8 +147,7 @@ class XdnaBackend:
         self, family: KernelFamily, weights: Weights, activations: NDArray[np.int8], sums: NDArray[np.int32]
     ) -> Flight:
         rows, outputs = sums.shape
-        if rows > family.physical_rows:
-            raise ValueError(f"{rows} rows do not fit a {family.physical_rows}-row launch")
+        check_rows(family, rows)
         blocks = self._tiling(weights).blocks(outputs)
         with self.guarding(weights):
             session, built = self._open_session(), self._built[family.physical_rows]

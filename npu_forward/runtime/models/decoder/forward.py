@@ -30,7 +30,6 @@ class ForwardPass:
         self.pack, self.lease = pack, lease
         self.decoder = decoder = describe(pack.manifest.config)
         self.layers, self.vocabulary = decoder.num_hidden_layers, decoder.vocab_size
-        self._windows = decoder.windows
         self._attention = open_attention(pack, decoder, lease, options, pool_bytes)
         self.store, self.pool = self._attention.store, self._attention.store.pool
         self.new_cache = self._attention.new_state
@@ -57,8 +56,9 @@ class ForwardPass:
         return self._attention.with_scores(self._model.program)
 
     def _eviction(self, budget: int | None) -> Eviction | None:
-        if budget and budget < max(self._windows):
-            raise InputError(f"kv_budget must be at least the model's sliding window of {max(self._windows)} tokens")
+        widest = max(self.decoder.windows)
+        if budget and budget < widest:
+            raise InputError(f"kv_budget must be at least the model's sliding window of {widest} tokens")
         return Eviction(round_up(budget, BLOCK)) if budget else None
 
     def _lengths(self, asked: int | None) -> tuple[int, int]:
